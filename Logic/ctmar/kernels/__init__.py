@@ -1,0 +1,1 @@
+"""Numerical operations, each with one entry point and a kernel per device."""
