@@ -1,0 +1,56 @@
+"""Mamba's selective scan: one operation, with a gradient, on the fastest back end that is present."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ctmar.kernels import scan_torch
+from ctmar.kernels.scan_trust import constant_when_compiled, disagreement, trusted
+
+
+def selective_scan(u: Tensor, delta: Tensor, rates: Tensor, bc: Tensor, backend: str | None = None) -> Tensor:
+    """From a zero state, h = exp(delta·rates)·h + delta·u·B and y = Σ C·h, where the sum is over the states.
+
+    `u`, `delta` and the result are (groups, batch, length, channels). `rates` is Mamba's negative matrix A, as
+    (groups, channels, states), and sets the precision of the state. `bc` is B and then C along the last axis, as
+    (groups, batch, length, 2·states). Groups are independent layers that share one launch.
+    """
+    backend = backend or best_backend(u.device, rates.dtype, *rates.shape[1:])
+    if backend == "triton":
+        from ctmar.kernels import scan_triton
+
+        return scan_triton.scan(u, delta, rates, bc)
+    if backend == "torch":
+        return scan_torch.scan(u, delta, rates, bc)
+    raise ValueError(f"There is no scan back end named {backend!r}")
+
+
+@constant_when_compiled
+def best_backend(device: torch.device, dtype: torch.dtype, channels: int, states: int) -> str:
+    """The fastest back end that takes such a scan and works on this device."""
+    if dtype != torch.float32:
+        return "torch"
+    if (channels * states).bit_count() == 1 and trusted("Triton scan", "triton", device, _error_of_triton):
+        return "triton"
+    return "torch"
+
+
+def sample_inputs(
+    groups: int, batch: int, length: int, channels: int, device: torch.device | str = "cpu", states: int = 16
+) -> list[Tensor]:
+    """Seeded arguments for `selective_scan`, with memories from under one step to thousands."""
+    seeded = torch.Generator(device).manual_seed(length)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=seeded, device=device)
+
+    shape = (groups, batch, length)
+    rates = -(2 * normal(groups, channels, states) - 1).exp()
+    return [normal(*shape, channels), (normal(*shape, channels) - 2).exp(), rates, normal(*shape, 2 * states)]
+
+
+def _error_of_triton(device: torch.device) -> float:
+    from ctmar.kernels import scan_triton
+
+    return disagreement(scan_triton.scan, scan_torch.scan, sample_inputs(2, 2, 4200, 8, device))
