@@ -1,0 +1,55 @@
+"""The part of a slice that is worth correcting: inside the field of view, and around the body."""
+
+from __future__ import annotations
+
+import numpy as np
+
+Box = tuple[slice, slice]
+
+_BLOCK = 8
+_MARGIN = 16
+_SIZE_STEP = 32  # Few distinct sizes, so that a GPU can batch slices.
+
+
+def find_padding(hu: np.ndarray) -> np.ndarray:
+    """The constant that a scanner writes outside its field of view."""
+    value = hu[[0, 0, -1, -1], [0, -1, 0, -1]].min()
+    if value > -1000:
+        return np.zeros(hu.shape, bool)
+    image = hu != value
+    beside, beyond = _outside_span(image), _outside_span(image.T).T
+    # Dark streaks saturate at the same value as padding of -1024 HU, but lie between other pixels.
+    return beside | beyond if value < -1024 else beside & beyond
+
+
+def _outside_span(mask: np.ndarray) -> np.ndarray:
+    """What lies before the first and after the last true pixel of each row."""
+    columns = np.arange(mask.shape[1], dtype=np.int32)
+    first = np.where(mask.any(1), mask.argmax(1), len(columns)).astype(np.int32)
+    last = (len(columns) - 1 - mask[:, ::-1].argmax(1)).astype(np.int32)
+    return (columns < first[:, None]) | (columns > last[:, None])
+
+
+def find_box(hu: np.ndarray, metal: np.ndarray) -> Box:
+    """A box around the body and the metal, with a margin of air."""
+    solid = hu > -600
+    spans = []
+    for axis in (1, 0):
+        # A line that holds little more than the table's shell is air.
+        filled = np.flatnonzero((np.count_nonzero(solid, axis) > 2 * _BLOCK) | metal.any(axis))
+        length = hu.shape[1 - axis]
+        low, high = (filled[0], filled[-1] + 1) if len(filled) else (0, length)
+        size = min(length, -(-(high - low + 2 * _MARGIN) // _SIZE_STEP) * _SIZE_STEP)
+        start = int(np.clip((low + high - size) // 2, 0, length - size))
+        spans.append(slice(start, start + int(size)))
+    return spans[0], spans[1]
+
+
+def feather(box: Box, shape: tuple[int, ...]) -> np.ndarray:
+    """Weights that fade a correction out in the box's margin, where it does not meet the slice's edge."""
+    fades = []
+    for span, length in zip(box, shape):
+        steps = np.arange(1, span.stop - span.start + 1, dtype=np.float32)
+        rise = np.minimum(steps / (_MARGIN - 4), 1)
+        fades.append(np.ones_like(rise) * (rise if span.start else 1) * (rise[::-1] if span.stop < length else 1))
+    return np.outer(*fades)

@@ -1,0 +1,148 @@
+"""Classical corrections from the image alone. They guide the networks, and LI and NMAR are methods of their own.
+
+The slice is projected along the rays that cross metal, those rays are mended, and only the change is reconstructed and
+added to the slice, so the round trip blurs nothing. Images are (B, 1, H, W), in HU.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ctmar.filters import grow, smooth
+from ctmar.kernels.projection import backproject, bin_count, directions, project, ramp_filter, reconstruct
+
+AIR_HU = -1000.0
+VIEWS_PER_PIXEL = 1.5
+
+
+class Guides(NamedTuple):
+    """Changes to add to the slice, in HU, and one map of how much was lost."""
+
+    li: Tensor
+    nmar: Tensor
+    hardening: Tensor
+    """Undoes beam hardening as fitted from the metal's shape. It removes no anatomy, and no noise either."""
+    bone_nmar: Tensor
+    """NMAR whose prior takes its bone from the hardening correction, so that bone beside the metal stays."""
+    long_paths: Tensor
+    """The part of `bone_nmar` that comes from the rays with the most metal."""
+    coverage: Tensor
+    """The share of views in which a pixel lies behind metal."""
+
+
+class Trace:
+    """The rays that cross the metal grown by one pixel, and straight-line interpolation across them."""
+
+    def __init__(self, metal: Tensor) -> None:
+        batch, _, height, width = metal.shape
+        views, bins = max(32, math.ceil(VIEWS_PER_PIXEL * max(height, width))), bin_count(height, width)
+        # A connected shape casts the same shadow as its outline, which has far fewer pixels.
+        grown = functional.pad(grow(metal[:, 0]), (1, 1, 1, 1))
+        sample, row, column = (grown & grow(~grown)).nonzero().unbind(1)
+        points = torch.stack([column - (width + 1) / 2, row - (height + 1) / 2])
+        cos, sin = directions(views, metal.device).split(1, 1)
+        rows = torch.arange(views, device=metal.device)[:, None] * bins
+        hit = torch.zeros(batch * views * bins, dtype=torch.bool, device=metal.device)
+        for part, owner in zip(points.split(8192, 1), sample.split(8192)):
+            hit[(cos * part[0] + sin * part[1] + (bins - 1) / 2).long() + (rows + owner * (views * bins))] = True
+        self.inside = hit | hit.roll(1)
+        self.shape = (batch, views, bins)
+        self.index = self.inside.nonzero()[:, 0]
+        self.rays = (self.inside | self.inside.roll(1) | self.inside.roll(-1)).view(self.shape)
+
+        # Both ends of the detector are empty, so every run has a clean bin on each side, in its own view.
+        starts, ends = ~self.inside[self.index - 1], ~self.inside[self.index + 1]
+        run = starts.cumsum(0) - 1
+        self.before, self.after = (self.index[starts] - 1)[run], (self.index[ends] + 1)[run]
+        self.fraction = (self.index - self.before) / (self.after - self.before)
+
+    def project(self, *images: Tensor) -> Tensor:
+        """(images, all rays): line integrals on and beside the trace."""
+        return project(torch.cat(images, 1), self.rays).transpose(0, 1).flatten(1)
+
+    def mend(self, rays: Tensor) -> Tensor:
+        """What to add to the trace's rays so that they run straight between their clean neighbours."""
+        return torch.lerp(rays[..., self.before], rays[..., self.after], self.fraction) - rays[..., self.index]
+
+    def sinograms(self, *values: Tensor) -> Tensor:
+        """(B, values, views, bins), zero off the trace."""
+        full = values[0].new_zeros(len(values), len(self.inside))
+        full[:, self.index] = torch.stack(values)
+        return full.unflatten(1, self.shape).transpose(0, 1)
+
+
+def li_change(hu: Tensor, metal: Tensor) -> Tensor:
+    """Linear interpolation across the metal trace (Kalender et al. 1987)."""
+    trace, hu = Trace(metal), _without(hu, metal)
+    return _interpolated(trace, trace.project(hu - AIR_HU), hu)
+
+
+def nmar_change(hu: Tensor, metal: Tensor) -> Tensor:
+    """Interpolation of the difference from a tissue-class prior (after Meyer et al. 2010)."""
+    trace, hu = Trace(metal), _without(hu, metal)
+    li = _interpolated(trace, trace.project(hu - AIR_HU), hu)
+    return _interpolated(trace, trace.project(hu - _tissue_prior(hu + li, metal)), hu)
+
+
+def guides(hu: Tensor, metal: Tensor) -> Guides:
+    """Everything the networks are told about a slice, from two projections and two back-projections."""
+    trace, hu, size = Trace(metal), _without(hu, metal), hu.shape[2:]
+    slice_rays, metal_rays = trace.project(hu - AIR_HU, metal.float())
+    longest = metal_rays.view(len(hu), -1).amax(1).clamp_min(1.0)
+    path = metal_rays[trace.index] / longest[trace.index // (trace.shape[1] * trace.shape[2])]
+    # Both bases are flat at zero: the mask's edge is too uncertain to carry a slope.
+    sinograms = trace.sinograms(trace.mend(slice_rays), path**2, torch.sqrt(path**2 + 0.04) - 0.2, torch.ones_like(path))
+    first = backproject(torch.cat([ramp_filter(sinograms[:, :3]), sinograms[:, 3:]], 1), *size)
+    li, bases, coverage = first.split([1, 2, 1], 1)
+
+    hardening = _fit(bases, li, ~grow(metal, 2) & (hu + li > -500) & (hu > AIR_HU))
+    prior = _tissue_prior(hu + li, metal)
+    plain, bony = trace.mend(trace.project(hu - prior, hu - _keep_bone(prior, hu + hardening, metal)))
+    nmar, bone_nmar, long_paths = reconstruct(trace.sinograms(plain, bony, bony * path), *size).split(1, 1)
+    return Guides(li, nmar, hardening, bone_nmar, long_paths, coverage)
+
+
+def _without(hu: Tensor, metal: Tensor) -> Tensor:
+    """Mending removes the metal anyway, but its sharp edges would ring on the way."""
+    return hu.masked_fill(metal, 0)
+
+
+def _interpolated(trace: Trace, rays: Tensor, like: Tensor) -> Tensor:
+    return reconstruct(trace.sinograms(trace.mend(rays[0])), *like.shape[2:])
+
+
+def _ramp(values: Tensor, low: float, high: float) -> Tensor:
+    return ((values - low) / (high - low)).clamp_(0, 1)
+
+
+def _tissue_prior(estimate: Tensor, metal: Tensor) -> Tensor:
+    """Air, lung and bone as they are, and everything between as water. Soft steps cast no streaks of their own."""
+    smoothed = smooth(estimate, 1.0).clamp_min(AIR_HU)
+    prior = smoothed * (_ramp(smoothed, -250, -500) + _ramp(smoothed, 150, 300))
+    return torch.where(metal, prior.clamp_max(0), prior)
+
+
+def _keep_bone(prior: Tensor, estimate: Tensor, metal: Tensor) -> Tensor:
+    """Add the estimate's bone to the prior, continued under the metal from around it."""
+    outside = (~grow(metal)).float()
+    total, share = smooth(torch.cat([estimate.clamp(AIR_HU, 2000) * outside, outside], 1), 1.0).split(1, 1)
+    filled = (total + 0.02 * prior) / (share + 0.02)
+    return torch.lerp(prior, filled, _ramp(filled, 250, 500))
+
+
+def _fit(bases: Tensor, target: Tensor, region: Tensor) -> Tensor:
+    """The mix of two bases nearest to the target inside the region, robustly: the target has lost some bone."""
+    planes = torch.cat([bases, target], 1)[..., ::2, ::2].flatten(2).double()
+    inside = region[..., ::2, ::2].flatten(2).double()
+    weights = inside
+    for _ in range(3):
+        moments = (planes[:, :2] * weights) @ planes.mT
+        normal = moments[..., :2] + torch.diag_embed(moments.diagonal(0, 1, 2) * 1e-3 + 1e-12)
+        mix = torch.linalg.solve_ex(normal, moments[..., 2:]).result
+        weights = inside / ((mix.mT @ planes[:, :2] - planes[:, 2:]).abs() + 50)
+    return (bases * mix.float()[..., None]).sum(1, keepdim=True)

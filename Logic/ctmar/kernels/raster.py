@@ -1,0 +1,93 @@
+"""Pixel geometry: the nearest point of a mask, and counting line segments."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctmar.kernels.cpu import kernel
+
+_FAR = 1 << 14
+
+
+def nearest_offsets(mask: Tensor) -> Tensor:
+    """(B, 2, H, W): each pixel's row and column less those of the nearest true pixel of `mask` (B, H, W).
+
+    Exact. Of equally near pixels the leftmost wins, then the upper, on every device. No mask may be empty.
+    """
+    rows = torch.arange(mask.shape[1], device=mask.device, dtype=torch.int32)[:, None]
+    columns = mask.any(1).any(0).nonzero()[:, 0]
+    narrow = mask[:, :, columns]
+    above = rows - torch.where(narrow, rows, -_FAR).cummax(1).values
+    below = rows - torch.where(narrow, rows, _FAR).flip(1).cummin(1).values.flip(1)
+    vertical = torch.where(above <= -below, above, below)
+    search = nearest_columns_cpu if mask.device.type == "cpu" else nearest_columns_torch
+    best = search(vertical * vertical, columns, mask.shape[2])
+    horizontal = torch.arange(mask.shape[2], device=mask.device) - columns[best]
+    return torch.stack([vertical.gather(2, best).float(), horizontal.float()], 1)
+
+
+def nearest_columns_torch(heights: Tensor, columns: Tensor, width: int) -> Tensor:
+    """For each x below `width`, the first k that minimises heights[..., k] + (x - columns[k]) ** 2."""
+    across = (torch.arange(width, device=heights.device)[:, None] - columns).int() ** 2
+    parts = heights.flatten(0, 1).split(max(1, (1 << 26) // across.numel()))
+    return torch.cat([(part[:, None] + across).argmin(2) for part in parts]).unflatten(0, heights.shape[:2])
+
+
+def nearest_columns_cpu(heights: Tensor, columns: Tensor, width: int) -> Tensor:
+    best = torch.empty(*heights.shape[:2], width, dtype=torch.int64)
+    _lower_envelope(heights.flatten(0, 1).contiguous().numpy(), columns.contiguous().numpy(), best.view(-1, width).numpy())
+    return best
+
+
+@kernel
+def _lower_envelope(heights: np.ndarray, columns: np.ndarray, best: np.ndarray) -> None:
+    owner, begins = np.empty(len(columns), np.int64), np.empty(len(columns), np.int64)
+    for row in range(len(heights)):
+        top = -1
+        for new in range(len(columns)):
+            begin = 0
+            while top >= 0:
+                old = owner[top]
+                rise = heights[row, new] - heights[row, old] + columns[new] ** 2 - columns[old] ** 2
+                begin = max(0, rise // (2 * (columns[new] - columns[old])) + 1)
+                if begin > begins[top]:
+                    break
+                top -= 1
+            top += 1
+            owner[top], begins[top] = new, begin
+        for x in range(best.shape[1] - 1, -1, -1):
+            while begins[top] > x:
+                top -= 1
+            best[row, x] = owner[top]
+
+
+def count_segments(ends: Tensor, weights: Tensor, height: int, width: int) -> Tensor:
+    """Add each segment's weight to one pixel per step along its longer axis. `ends` is (N, 4): y, x, y, x."""
+    if ends.device.type != "cpu":
+        return count_segments_torch(ends, weights, height, width)
+    counts = torch.zeros(height, width)
+    _draw(ends.contiguous().numpy(), weights.numpy(), counts.numpy())
+    return counts
+
+
+def count_segments_torch(ends: Tensor, weights: Tensor, height: int, width: int) -> Tensor:
+    start, span = ends[:, :2, None], ends[:, 2:, None] - ends[:, :2, None]
+    length = span.abs().amax(1, keepdim=True).clamp_min(1)
+    steps = torch.arange(max(height, width), device=ends.device, dtype=ends.dtype)
+    pixels = start + ((span * 65536 // length * steps + 32768) >> 16)
+    # Steps past a segment's end add zero, each somewhere else, since sums at one address would queue.
+    index = (pixels[:, 0] * width + pixels[:, 1]) % (height * width)
+    shares = weights[:, None] * (steps <= length[:, 0])
+    return weights.new_zeros(height * width).index_add_(0, index.flatten(), shares.flatten()).view(height, width)
+
+
+@kernel
+def _draw(ends: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
+    for segment in range(len(ends)):
+        y, x, down, right = ends[segment, 0], ends[segment, 1], ends[segment, 2], ends[segment, 3]
+        length = max(abs(down - y), abs(right - x), 1)
+        down, right = (down - y) * 65536 // length, (right - x) * 65536 // length
+        for step in range(length + 1):
+            counts[y + ((down * step + 32768) >> 16), x + ((right * step + 32768) >> 16)] += weights[segment]

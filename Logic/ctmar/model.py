@@ -1,0 +1,62 @@
+"""A network with its scaling: a stack of planes in, a corrected slice out."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ctmar import networks
+from ctmar.errors import MarError
+from ctmar.filters import pad_to_multiple
+from ctmar.planes import Planes
+from ctmar.scalings import SCALINGS
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Everything needed to rebuild a model, as recipes and weight files state it."""
+
+    architecture: str
+    scaling: str = "guided"
+    settings: dict[str, Any] = field(default_factory=dict)
+    graphmoe: dict[str, Any] | None = None
+
+
+class Prediction(NamedTuple):
+    hu: Tensor
+    attention: Tensor | None
+    """Not yet clipped to 0..1. None for networks that predict none."""
+
+
+class Model(nn.Module):
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        if spec.scaling not in SCALINGS:
+            raise MarError(f"There is no scaling {spec.scaling!r}. Choose one of {', '.join(SCALINGS)}.")
+        self.spec, self.scaling = spec, SCALINGS[spec.scaling]
+        channels = self.scaling.in_channels, self.scaling.out_channels
+        self.network: Any = networks.build(spec.architecture, *channels, spec.settings, spec.graphmoe)
+
+    @property
+    def uses_graphs(self) -> bool:
+        return self.spec.graphmoe is not None
+
+    def forward(self, stack: Tensor, precision: torch.dtype = torch.float32) -> Prediction:
+        """Correct (B, PLANE_COUNT, H, W). `precision` is the network's; HU values always stay in float32."""
+        height, width = stack.shape[2:]
+        planes = Planes.of(pad_to_multiple(stack, getattr(self.network, "multiple", 1)))
+        x = self.scaling.encode(planes).contiguous(memory_format=torch.channels_last)
+        attention = None
+        with nullcontext() if precision == torch.float32 else torch.autocast(stack.device.type, precision):
+            if self.uses_graphs:
+                output, attention = self.network(x, planes.geometry)
+            else:
+                output = self.network(x)
+        if attention is not None:
+            attention = functional.interpolate(attention.float(), scale_factor=4, mode="bilinear")[..., :height, :width]
+        return Prediction(self.scaling.decode(planes, output.float())[..., :height, :width], attention)

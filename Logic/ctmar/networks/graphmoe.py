@@ -1,0 +1,125 @@
+"""GraphMoE (Li et al. 2026), and the one interface through which a backbone takes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ctmar.graphs import ArtifactGraph, Geometry, artifact_graph
+
+Tap = Callable[[Tensor, int], Tensor]
+"""Called by a backbone with a feature map and its stride; returns the map to go on with."""
+
+
+def untapped(features: Tensor, stride: int) -> Tensor:
+    return features
+
+
+class Backbone(nn.Module):
+    """An image-to-image network that offers some of its feature maps to a `Tap`."""
+
+    taps: Mapping[int, int]
+    """The width of the feature map offered at each stride."""
+    multiple: int
+    """Height and width must be multiples of this."""
+    head: nn.Conv2d
+    """The last layer."""
+
+    def forward(self, x: Tensor, tap: Tap = untapped) -> Tensor:
+        raise NotImplementedError
+
+
+class GraphMoE(nn.Module):
+    """Experts mixed per pixel by a router that passes messages along the artifact graph."""
+
+    def __init__(self, channels: int, most_channels: int = 128, experts: int = 3) -> None:
+        super().__init__()
+        width = min(channels, most_channels)
+        self.reduce = nn.Conv2d(channels, width, 1)
+        self.radial = nn.Sequential(nn.Linear(1, width), nn.ReLU(), nn.Linear(width, width))
+        self.graph_layer = nn.Linear(width, width)
+        self.router = nn.Linear(width, experts)
+        # The experts read the same input, so they run as one wide convolution.
+        self.experts = nn.Sequential(
+            nn.Conv2d(width, experts * width, 3, padding=1, bias=False), nn.BatchNorm2d(experts * width), nn.ReLU(True)
+        )
+        self.restore = nn.Conv2d(width, channels, 1)
+        self.density = nn.Linear(width, 1)
+        for layer in (self.router, self.restore):
+            nn.init.zeros_(layer.weight)
+            nn.init.zeros_(layer.bias)  # type: ignore[arg-type]
+
+    def forward(self, features: Tensor, graph: ArtifactGraph) -> tuple[Tensor, Tensor, Tensor]:
+        """The enhanced features, the density estimate (B, 1, h, w) and the routing map (B, experts, h, w)."""
+        reduced = self.reduce(features)
+        width = reduced.shape[1]
+        phases = graph.angle[..., None] * torch.arange(1, width // 2 + 1, device=features.device)
+        # A fixed unit of distance, so that crops and whole slices agree.
+        nodes = reduced.permute(0, 2, 3, 1) + self.radial(graph.radius[..., None] / 64)
+        nodes = nodes + torch.cat([phases.sin(), phases.cos()], -1).to(nodes.dtype)
+        messages = graph.propagate(nodes.reshape(-1, width)).view(nodes.shape)
+        nodes = nodes + functional.relu(self.graph_layer(messages))
+        routing = self.router(nodes).permute(0, 3, 1, 2).contiguous().softmax(1)
+
+        outputs = self.experts(reduced).permute(0, 2, 3, 1).split(width, -1)
+        shares = routing.to(reduced.dtype)[..., None].unbind(1)
+        mixed = outputs[0] * shares[0]
+        for output, share in zip(outputs[1:], shares[1:]):
+            mixed = torch.addcmul(mixed, output, share)
+        return features + self.restore(mixed.permute(0, 3, 1, 2)), self.density(nodes).permute(0, 3, 1, 2), routing
+
+
+class GraphMAR(nn.Module):
+    """A backbone with GraphMoE at its taps, and the attention map fused from their routers' embeddings."""
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        strides: Sequence[int] | None = None,
+        graph_width: int = 128,
+        experts: int = 3,
+        angular: int = 12,
+        radial: int = 4,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.angular, self.radial = backbone, angular, radial
+        self.multiple = max(4, backbone.multiple)
+        self.mixtures = nn.ModuleDict(
+            {str(stride): GraphMoE(backbone.taps[stride], graph_width, experts) for stride in strides or backbone.taps}
+        )
+        self.fuse = nn.Conv2d(len(self.mixtures), 1, 1)
+        nn.init.constant_(self.fuse.weight, 1 / len(self.mixtures))
+        nn.init.zeros_(self.fuse.bias)  # type: ignore[arg-type]
+
+    @property
+    def head(self) -> nn.Conv2d:
+        return self.backbone.head
+
+    def graphs(self, geometry: Geometry) -> dict[int, ArtifactGraph]:
+        return {int(key): artifact_graph(geometry, int(key), self.angular, self.radial) for key in self.mixtures}
+
+    def forward(self, x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
+        """The backbone's output, and the attention at a quarter of its size."""
+        return self.along(x, self.graphs(geometry))
+
+    def along(self, x: Tensor, graphs: dict[int, ArtifactGraph]) -> tuple[Tensor, Tensor]:
+        """`forward` on graphs that are already built."""
+        quarter = (x.shape[2] // 4, x.shape[3] // 4)
+        densities = []
+
+        def tap(features: Tensor, stride: int) -> Tensor:
+            if stride in graphs:
+                features, density, _ = self.mixtures[str(stride)](features, graphs[stride])
+                density = functional.avg_pool2d(density.float(), max(1, 4 // stride))
+                densities.append(functional.interpolate(density, quarter, mode="bilinear"))
+            return features
+
+        output = self.backbone(x, tap)
+        return output, self.fuse(torch.cat(densities, 1))
+
+    def compile_regions(self) -> None:
+        """Compile for training. Building the graphs is mostly sorting, which gains little."""
+        self.along = torch.compile(self.along, dynamic=False)  # type: ignore[method-assign]
