@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from ctmar.kernels.scan import best_backend, sample_inputs, selective_scan
+from ctmar.kernels.scan import sample_inputs, selective_scan, working_backends
 from ctmar.kernels.scan_trust import disagreement
 from ctmar.networks.marmamba import MARMamba
 
@@ -103,9 +103,9 @@ def main():
     if not on_gpu:
         torch.set_num_threads(1)
 
-    best = best_backend(options.device, torch.float32, 8, 16)
-    print(f"{options.batch} × {options.size}², {options.dtype}; the back end in use is {best}")
-    for backend in options.backends or dict.fromkeys([best, "torch"]):
+    present = list(working_backends(options.device, torch.float32, 8, 16))
+    print(f"{options.batch} × {options.size}², {options.dtype}; the back end in use is {present[0]}")
+    for backend in options.backends or present:
         print(backend)
         report(backend, options)
     if options.network:

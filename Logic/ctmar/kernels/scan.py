@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from ctmar.kernels import scan_torch
+from ctmar.kernels import scan_mamba_ssm, scan_torch
 from ctmar.kernels.scan_trust import constant_when_compiled, disagreement, trusted
 
 
@@ -21,6 +24,12 @@ def selective_scan(u: Tensor, delta: Tensor, rates: Tensor, bc: Tensor, backend:
         from ctmar.kernels import scan_triton
 
         return scan_triton.scan(u, delta, rates, bc)
+    if backend == "numba":
+        from ctmar.kernels import scan_cpu
+
+        return scan_cpu.scan(u, delta, rates, bc)
+    if backend == "mamba-ssm":
+        return scan_mamba_ssm.scan(u, delta, rates, bc)
     if backend == "torch":
         return scan_torch.scan(u, delta, rates, bc)
     raise ValueError(f"There is no scan back end named {backend!r}")
@@ -29,11 +38,19 @@ def selective_scan(u: Tensor, delta: Tensor, rates: Tensor, bc: Tensor, backend:
 @constant_when_compiled
 def best_backend(device: torch.device, dtype: torch.dtype, channels: int, states: int) -> str:
     """The fastest back end that takes such a scan and works on this device."""
-    if dtype != torch.float32:
-        return "torch"
-    if (channels * states).bit_count() == 1 and trusted("Triton scan", "triton", device, _error_of_triton):
-        return "triton"
-    return "torch"
+    return next(working_backends(device, dtype, channels, states))
+
+
+def working_backends(device: torch.device, dtype: torch.dtype, channels: int, states: int) -> Iterator[str]:
+    """All of them, fastest first."""
+    if dtype == torch.float32:
+        if (channels * states).bit_count() == 1 and trusted("Triton scan", "triton", device, partial(_error, "triton")):
+            yield "triton"
+        if trusted("mamba-ssm scan", "mamba_ssm", device, partial(_error, "mamba-ssm")):
+            yield "mamba-ssm"
+        if device.type == "cpu" and states == 16:
+            yield "numba"
+    yield "torch"
 
 
 def sample_inputs(
@@ -50,7 +67,5 @@ def sample_inputs(
     return [normal(*shape, channels), (normal(*shape, channels) - 2).exp(), rates, normal(*shape, 2 * states)]
 
 
-def _error_of_triton(device: torch.device) -> float:
-    from ctmar.kernels import scan_triton
-
-    return disagreement(scan_triton.scan, scan_torch.scan, sample_inputs(2, 2, 4200, 8, device))
+def _error(backend: str, device: torch.device) -> float:
+    return disagreement(partial(selective_scan, backend=backend), scan_torch.scan, sample_inputs(2, 2, 4200, 8, device))

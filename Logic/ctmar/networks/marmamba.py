@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+import torch
 from torch import Tensor
 
 from ctmar.errors import MarError
@@ -19,6 +20,8 @@ class MARMamba(Trunk):
     `flips` is "released" for the authors' code, or "paper" for the horizontal and vertical flips that the paper
     describes. `branches` and `pools` name the parts to keep. `step_init` is "released", whose scans start with a
     memory of a few pixels, or "mamba" for the long memory that the Mamba library starts with.
+
+    On a CPU and without gradients it runs on fused kernels, unless a pool is left out or `fused` is set to False.
     """
 
     def __init__(
@@ -40,17 +43,26 @@ class MARMamba(Trunk):
             return Block(width, FlipMamba(width, flips, branches), PoolingFeedForward(width, pools))
 
         super().__init__(block, in_channels, out_channels, residual)
+        self.fused = len(pools) == len(POOLS)
         if step_init == "mamba":
             for layer in self.modules():
                 if isinstance(layer, Mamba):
                     layer.spread_steps()
 
-    def forward(self, x: Tensor, geometry: object = None) -> Tensor:
+    def layers(self, x: Tensor) -> Tensor:
         if x.is_cuda:
             # The kernels check themselves on first use, which must not happen while a block is being traced.
             uses_triton(x.device, self.head.weight.dtype)
             best_backend(x.device, self.head.weight.dtype, 8, STATES)
-        return super().forward(x)
+        elif self.fused and not torch.is_grad_enabled() and _is_plain_cpu(x) and _is_plain_cpu(self.head.weight):
+            from ctmar.networks.mamba_inference import infer
+
+            return infer(self, x)
+        return super().layers(x)
+
+
+def _is_plain_cpu(tensor: Tensor) -> bool:
+    return tensor.device.type == "cpu" and tensor.dtype == torch.float32 and tensor.numel() > 0
 
 
 def _require(setting: str, values: Sequence[str], choices: Collection[str]) -> None:

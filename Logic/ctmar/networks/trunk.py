@@ -6,11 +6,13 @@ Attribute names are those of the authors' checkpoint.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Map = TypeVar("Map")
 BlockFactory = Callable[[int, int], nn.Module]
 """From a width and a level (0 at full resolution, to 3), a block that maps (batch, height, width, channels)."""
 
@@ -99,15 +101,23 @@ class Trunk(nn.Module):
         """(batch, in_channels, height, width) to (batch, out_channels, height, width). `geometry` is not used."""
         height, width = x.shape[-2:]
         padded = F.pad(x, (0, -width % 8, 0, -height % 8)) if height % 8 or width % 8 else x
-        full = self.down1_stage(self.embedder(padded.contiguous(memory_format=torch.channels_last)))
-        half = self.down2_stage(self.down1(full))
-        quarter = self.down3_stage(self.down2(half))
-        y = self.down4_stage(self.down3(quarter))
-        y = self.up3_stage(self.fusion2(_join(self.up1(y), quarter)))
-        y = self.up2_stage(self.fusion3(_join(self.up2(y), half)))
-        y = self.up1_stage(self.fusion4(_join(self.up3(y), full)))
-        y = self.unembedder(self.refine_stage(y))[..., :height, :width]
+        y = self.layers(padded)[..., :height, :width]
         return y + x[:, :1] if self.residual else y
+
+    def layers(self, x: Tensor) -> Tensor:
+        """Everything between the padding and the cropping."""
+        return self.wire(x.contiguous(memory_format=torch.channels_last), lambda module, y: module(y), _join)
+
+    def wire(self, x: Map, run: Callable[[nn.Module, Map], Map], join: Callable[[Map, Map], Map]) -> Map:
+        """The order of the layers, for any way to `run` one and to `join` two feature maps."""
+        full = run(self.down1_stage, run(self.embedder, x))
+        half = run(self.down2_stage, run(self.down1, full))
+        quarter = run(self.down3_stage, run(self.down2, half))
+        y = run(self.down4_stage, run(self.down3, quarter))
+        y = run(self.up3_stage, run(self.fusion2, join(run(self.up1, y), quarter)))
+        y = run(self.up2_stage, run(self.fusion3, join(run(self.up2, y), half)))
+        y = run(self.up1_stage, run(self.fusion4, join(run(self.up3, y), full)))
+        return run(self.unembedder, run(self.refine_stage, y))
 
 
 def _join(upsampled: Tensor, skipped: Tensor) -> Tensor:
