@@ -1,6 +1,6 @@
 """Verify and time the selective scan's back ends at MARMamba's shapes.
 
-python -m Testing.benchmarks.scan --device cuda [--sweep] [--network]
+python -m Testing.benchmarks.scan --device cuda [--sweep] [--network] [--inference]
 """
 
 import argparse
@@ -88,6 +88,17 @@ def report_network(options):
     print("  largest:", ", ".join(f"{name} {error:.1e}" for error, name in ranked[-3:]))
 
 
+def report_inference(options):
+    """Time the whole network, in its guided form, on 512×512 slices."""
+    network = MARMamba(in_channels=12, out_channels=4, residual=False).to(options.device)
+    on_gpu = options.device.type == "cuda"
+    x = torch.randn(8 if on_gpu else 1, 12, 512, 512, device=options.device)
+    for network.fused in [True] if on_gpu else [True, False]:
+        with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=on_gpu, cache_enabled=False):
+            taken = min(milliseconds(partial(network, x), options.device) for _ in range(2)) / len(x)
+        print(f"inference{'' if network.fused else ', not fused'}: {taken:.1f} ms per slice", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
@@ -96,6 +107,7 @@ def main():
     parser.add_argument("--backends", nargs="+", help="default: all that are present")
     parser.add_argument("--sweep", action="store_true", help="try other launch settings of the Triton scan")
     parser.add_argument("--network", action="store_true", help="also verify the whole network and its gradient")
+    parser.add_argument("--inference", action="store_true", help="also time the whole network on 512×512 slices")
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     options.batch = options.batch or (16 if on_gpu else 1)
@@ -110,6 +122,8 @@ def main():
         report(backend, options)
     if options.network:
         report_network(options)
+    if options.inference:
+        report_inference(options)
     if options.sweep:
         from ctmar.kernels import scan_triton
 

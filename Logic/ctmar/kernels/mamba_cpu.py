@@ -27,7 +27,7 @@ from ctmar.kernels.mamba_vector import (
     store,
     times_sigmoid,
 )
-from ctmar.kernels.scan_cpu import advance
+from ctmar.kernels.scan_cpu import CHUNK, advance
 
 _LOWEST = -3e38
 
@@ -103,14 +103,13 @@ def open_block(start, stop, thirds, image, proj_1, width, scratch):
 
 
 @kernel
-def mamba(thirds, first, upwards, leftwards, width, layers, conv, rates, skip, norm, scratch, bc):
+def mamba(thirds, first, upwards, leftwards, width, layers, conv, rates, skip, norm, scratch, bc, state, decays):
     """One branch, in place on its channels from `first`: the Mamba layer, its norm and GELU."""
     in_proj, to_rank, dt_proj, to_bc, out_proj = layers
     inner, height = len(rates), len(thirds) - 2
     # The spare columns just before each row of `projected` keep the steps that the convolution looks back on.
     projected, u, delta = scratch[1 : 2 * inner + 1], scratch[2 * inner + 1 : 3 * inner + 2], scratch[3 * inner + 2 :]
     ranks, y = delta[inner:], delta[inner:]
-    state = np.zeros((inner, LANES), np.float32)
     for row in range(height):
         rows = thirds[height - row if upwards else row + 1, first : first + inner // 2]
         if leftwards:
@@ -130,8 +129,8 @@ def mamba(thirds, first, upwards, leftwards, width, layers, conv, rates, skip, n
                 store(delta, (e, x), softplus(load(delta, (e, x))))
         # With the roles swapped (u's last row is a zero bias), B and C come out step by step, as the scan reads them.
         _apply(bc, u, to_bc, 2 * LANES, False)
-        for x in range(0, width, 128):
-            advance(state, rates, u, delta, bc, y, x, min(x + 128, width))
+        for x in range(0, width, CHUNK):
+            advance(state, rates, u, delta, bc, y, x, min(x + CHUNK, width), decays)
         for e in range(inner):
             for x in range(0, width, LANES):
                 gate = load(projected, (inner + e, x))

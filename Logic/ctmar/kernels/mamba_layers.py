@@ -1,6 +1,6 @@
-"""Linear layers and depthwise convolutions for few channels and very many pixels, channels last.
+"""Linear layers, depthwise convolutions and norms for few channels and very many pixels, channels last.
 
-The first axis of every argument counts independent layers that share one launch. cuBLAS and cuDNN leave most of a
+The first axis of every argument counts independent layers that share one launch. The usual kernels leave most of a
 GPU idle on such shapes, above all for the weights' gradients, so Triton kernels take over where they work.
 """
 
@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctmar.kernels.scan_trust import constant_when_compiled, disagreement, trusted
+from ctmar.kernels.gpu import triton_passes
+from ctmar.kernels.scan_trust import constant_when_compiled, require_agreement
 
 _WIDEST = 128
 
@@ -41,6 +42,23 @@ def depthwise(x: Tensor, weight: Tensor, bias: Tensor, left: int) -> Tensor:
     return plain_depthwise(x, weight, bias, left)
 
 
+def norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """The layer norm of (groups, ..., channels), with weights and biases (groups, channels)."""
+    # Training leaves it to torch.compile, which fuses it with its neighbours.
+    if not torch.is_grad_enabled() and uses_triton(x.device, weight.dtype):
+        from ctmar.kernels import mamba_triton
+
+        return mamba_triton.norm(x, weight, bias)
+    return plain_norm(x, weight, bias)
+
+
+def plain_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    if len(x) == 1:
+        return F.layer_norm(x, x.shape[-1:], weight.squeeze(0), bias.squeeze(0))
+    shape = (len(x), *[1] * (x.ndim - 2), -1)
+    return F.layer_norm(x, x.shape[-1:]) * weight.view(shape) + bias.view(shape)
+
+
 def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     rows = x.flatten(1, -2)
     result = rows @ weight.mT if bias is None else torch.baddbmm(bias[:, None], rows, weight.mT)
@@ -60,11 +78,11 @@ def plain_depthwise(x: Tensor, weight: Tensor, bias: Tensor, left: int) -> Tenso
 @constant_when_compiled
 def uses_triton(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether layers with weights of this type run on the Triton kernels."""
-    return dtype == torch.float32 and trusted("Triton layer kernel", "triton", device, error_of_triton)
+    return dtype == torch.float32 and triton_passes(check_triton, device)
 
 
-def error_of_triton(device: torch.device) -> float:
-    """How far the Triton kernels are from plain torch, on small whole numbers that every type holds exactly."""
+def check_triton(device: torch.device) -> None:
+    """Raise unless the Triton kernels agree with plain torch, on small whole numbers that every type holds exactly."""
     from ctmar.kernels import mamba_triton
 
     seeded = torch.Generator().manual_seed(0)
@@ -73,17 +91,21 @@ def error_of_triton(device: torch.device) -> float:
         return torch.randint(-3, 4, shape, generator=seeded).float().to(device)
 
     x, bias = whole(2, 2, 11, 19, 12), whole(2, 12)
-    linear_error = disagreement(
+    require_agreement(
+        "the linear layer",
         lambda x, *layer: mamba_triton.linear(x.half(), *layer),
         lambda *tensors: plain_linear(*(tensor.double() for tensor in tensors)).half(),
         [x, whole(2, 12, 12), bias],
     )
-    depthwise_error = disagreement(
+    require_agreement(
+        "the depthwise convolution",
         partial(mamba_triton.depthwise, left=1),
-        lambda *tensors: plain_depthwise(*(tensor.double() for tensor in tensors), left=1),
+        lambda x, weight, bias: plain_depthwise(x.double(), weight.double(), bias.double(), left=1),
         [x, whole(2, 12, 3, 3), bias],
     )
-    return linear_error + depthwise_error
+    require_agreement(
+        "the norm", torch.no_grad()(mamba_triton.norm), torch.no_grad()(plain_norm), [x, whole(2, 12), bias]
+    )
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -109,6 +109,29 @@ def depthwise_backward(
     tl.store(dx + at, result, inside)
 
 
+@triton.jit
+def norm_forward(x, weight, bias, y, rows, C: tl.constexpr, CP: tl.constexpr, M: tl.constexpr):
+    group, channel = tl.program_id(1).to(tl.int64), tl.arange(0, CP)[None, :]
+    at, inside = _tile(tl.program_id(0) * M + tl.arange(0, M), rows, C, CP)
+    values = tl.load(x + group * rows * C + at, inside, 0.0).to(tl.float32)
+    centred = tl.where(inside, values - tl.sum(values, 1)[:, None] / C, 0.0)
+    result = centred * tl.rsqrt(tl.sum(centred * centred, 1) / C + 1e-5)[:, None]
+    result *= tl.load(weight + group * C + channel, channel < C)
+    tl.store(y + group * rows * C + at, result + tl.load(bias + group * C + channel, channel < C), inside)
+
+
+@torch.library.custom_op("ctmar::norm", mutates_args=())
+def norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    y, channels = x.new_empty(x.shape), x.shape[-1]
+    rows, padded = x[0].numel() // channels, triton.next_power_of_2(channels)
+    tile = max(1, 2048 // padded)
+    with torch.cuda.device_of(x):
+        norm_forward[triton.cdiv(rows, tile), len(x)](
+            x.contiguous(), weight.contiguous(), bias.contiguous(), y, rows, channels, padded, tile
+        )
+    return y
+
+
 def _linear_plan(x: Tensor, weight: Tensor) -> tuple[int, dict[str, int]]:
     _, outputs, inputs = weight.shape
     padded_in, padded_out = (max(16, triton.next_power_of_2(size)) for size in (inputs, outputs))
@@ -197,6 +220,7 @@ def _depthwise_autograd(ctx, dy):
 
 
 linear.register_fake(lambda x, weight, bias: x.new_empty((*x.shape[:-1], weight.shape[1])))
+norm.register_fake(lambda x, *_: x.new_empty(x.shape))
 depthwise.register_fake(lambda x, *_: x.new_empty(x.shape))
 _linear_gradient.register_fake(_gradient_outputs)
 _depthwise_gradient.register_fake(_gradient_outputs)

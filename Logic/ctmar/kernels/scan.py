@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import partial
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
 from ctmar.kernels import scan_mamba_ssm, scan_torch
-from ctmar.kernels.scan_trust import constant_when_compiled, disagreement, trusted
+from ctmar.kernels.gpu import triton_passes
+from ctmar.kernels.scan_trust import constant_when_compiled, require_agreement
 
 
 def selective_scan(u: Tensor, delta: Tensor, rates: Tensor, bc: Tensor, backend: str | None = None) -> Tensor:
@@ -44,9 +46,9 @@ def best_backend(device: torch.device, dtype: torch.dtype, channels: int, states
 def working_backends(device: torch.device, dtype: torch.dtype, channels: int, states: int) -> Iterator[str]:
     """All of them, fastest first."""
     if dtype == torch.float32:
-        if (channels * states).bit_count() == 1 and trusted("Triton scan", "triton", device, partial(_error, "triton")):
+        if (channels * states).bit_count() == 1 and triton_passes(_check_triton, device):
             yield "triton"
-        if trusted("mamba-ssm scan", "mamba_ssm", device, partial(_error, "mamba-ssm")):
+        if device.type == "cuda" and find_spec("mamba_ssm") and triton_passes(_check_mamba_ssm, device):
             yield "mamba-ssm"
         if device.type == "cpu" and states == 16:
             yield "numba"
@@ -67,5 +69,10 @@ def sample_inputs(
     return [normal(*shape, channels), (normal(*shape, channels) - 2).exp(), rates, normal(*shape, 2 * states)]
 
 
-def _error(backend: str, device: torch.device) -> float:
-    return disagreement(partial(selective_scan, backend=backend), scan_torch.scan, sample_inputs(2, 2, 4200, 8, device))
+def check(backend: str, device: torch.device) -> None:
+    """Raise unless a back end agrees with plain torch."""
+    inputs = sample_inputs(2, 2, 4200, 8, device)
+    require_agreement(f"the {backend} scan", partial(selective_scan, backend=backend), scan_torch.scan, inputs)
+
+
+_check_triton, _check_mamba_ssm = partial(check, "triton"), partial(check, "mamba-ssm")

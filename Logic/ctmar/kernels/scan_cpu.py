@@ -18,26 +18,30 @@ _FLOOR = 1e-24
 
 
 @routine
-def advance(state, rates, u, delta, bc, y, start, stop):
-    """Take steps `start` to `stop`. `u`, `delta` and `y` are (channel, step), and `bc` is (step, 32)."""
+def advance(state, rates, u, delta, bc, y, start, stop, decays):
+    """Take up to a chunk of steps. `u`, `delta` and `y` are (channel, step), and `bc` is (step, 32)."""
     for e in range(len(state)):
         h, rate = load(state, (e, 0)), load(rates, (e, 0)) * LOG2_E
+        # Two short loops keep more steps in flight in the processor than one long one.
         for t in range(start, stop):
-            step = spread(delta, (e, t))
-            h = exp2(rate * step) * h + (step * spread(u, (e, t)) * load(bc, (t, 0)) + _FLOOR)
+            store(decays, (t - start, 0), exp2(rate * spread(delta, (e, t))))
+        for t in range(start, stop):
+            drive = spread(delta, (e, t)) * spread(u, (e, t))
+            h = load(decays, (t - start, 0)) * h + (drive * load(bc, (t, 0)) + _FLOOR)
             store_sum(y, (e, t), h * load(bc, (t, LANES)))
         store(state, (e, 0), h)
 
 
 @kernel
 def _forward_kernel(first, last, u, delta, rates, bc, y, starts):
+    decays = np.empty((CHUNK, LANES), np.float32)
     for s in range(first, last):
         state = np.zeros(rates.shape[1:], np.float32)
         for chunk in range(starts.shape[1]):
             for e in range(len(state)):
                 store(starts, (s, chunk, e, 0), load(state, (e, 0)))
             stop = min((chunk + 1) * CHUNK, u.shape[1])
-            advance(state, rates[s], u[s].T, delta[s].T, bc[s], y[s].T, chunk * CHUNK, stop)
+            advance(state, rates[s], u[s].T, delta[s].T, bc[s], y[s].T, chunk * CHUNK, stop, decays)
 
 
 @kernel

@@ -219,9 +219,9 @@ def _plan(u: Tensor, rates: Tensor) -> tuple[tuple[int, int], dict[str, int]]:
 
 def _carry(sums: Tensor, totals: Tensor, rates: Tensor, backwards: bool) -> Tensor:
     groups, batch, chunks, channels, states = sums.shape
-    entering = torch.empty_like(sums)
+    entering, block = torch.empty_like(sums), 128 if chunks > 8 else 8
     carry[channels, groups * batch](
-        sums, totals, rates, entering, chunks, batch, channels, int(backwards), N=states, BLOCK=128
+        sums, totals, rates, entering, chunks, batch, channels, int(backwards), N=states, BLOCK=block
     )
     return entering
 

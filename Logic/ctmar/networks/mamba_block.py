@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ctmar.kernels.mamba_layers import depthwise, linear
+from ctmar.kernels.mamba_layers import depthwise, linear, norm
 from ctmar.kernels.scan import selective_scan
 
 STATES = 16
@@ -73,8 +74,7 @@ class FlipMamba(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         thirds = pointwise(self.proj_1, x).chunk(3, -1)
         sequences = torch.stack([_flip(thirds[third], axes) for third, axes in zip(self.thirds, self.flips)])
-        y = F.layer_norm(self._mamba(sequences.flatten(2, 3)), (self.third,))
-        y = F.gelu(y * self.stacked("weight", 1)[:, None, None] + self.stacked("bias", 1)[:, None, None])
+        y = F.gelu(norm(self._mamba(sequences.flatten(2, 3)), self.stacked("weight", 1), self.stacked("bias", 1)))
         first, *others = [_flip(branch, axes) for branch, axes in zip(y.view(sequences.shape).unbind(), self.flips)]
         for other in others:
             first = first * other
@@ -135,5 +135,9 @@ class Block(nn.Module):
         self.norm2, self.mlp = nn.ModuleDict({"body": nn.LayerNorm(width)}), mlp
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x + self.layer_scale_1 * self.attn(self.norm1["body"](x))
-        return x + self.layer_scale_2 * self.mlp(self.norm2["body"](x))
+        x = x + self.layer_scale_1 * self.attn(_normalised(self.norm1["body"], x))
+        return x + self.layer_scale_2 * self.mlp(_normalised(self.norm2["body"], x))
+
+
+def _normalised(layer: Any, x: Tensor) -> Tensor:
+    return norm(x[None], layer.weight[None], layer.bias[None]).squeeze(0)

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ctmar.kernels import mamba_cpu
 from ctmar.kernels.cpu import in_parallel
 from ctmar.kernels.mamba_vector import LANES
+from ctmar.kernels.scan_cpu import CHUNK
 from ctmar.networks.mamba_block import STATES
 from ctmar.networks.trunk import Shuffle, Stage, Trunk, Unshuffle
 
@@ -49,14 +50,14 @@ def infer(network: Trunk, x: Tensor) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(results))
 
 
-def _run(module: nn.Module, image: Image) -> Image:
+def _run(module: Any, image: Image) -> Image:
     height, channels, width = image.pixels.shape
     if isinstance(module, Stage):
         spare = Image.blank(height, channels, width).rows
         for block in module.blocks:
             _block(block, image, spare)
         return image
-    convolution, *resampling = module if isinstance(module, nn.Sequential) else [module]
+    convolution, *resampling = [module] if isinstance(module, nn.Conv2d) else module
     image = _convolve(convolution, image)
     pixels, channels = image.pixels[:, : convolution.out_channels], convolution.out_channels
     if resampling and isinstance(resampling[0], Unshuffle):
@@ -71,7 +72,10 @@ def _run(module: nn.Module, image: Image) -> Image:
 
 
 def _join(upsampled: Image, skipped: Image) -> Image:
-    return Image(np.concatenate((upsampled.rows, skipped.rows), 1), skipped.width)
+    height, channels, width = skipped.pixels.shape
+    joined = Image.blank(height, 2 * channels, width)
+    np.concatenate((upsampled.rows, skipped.rows), 1, joined.rows)
+    return joined
 
 
 def _convolve(convolution: Any, image: Image) -> Image:
@@ -118,7 +122,8 @@ def _branch(branch: Any, flips: tuple[int, ...], first: int, thirds: Image) -> N
     rates = -np.exp(_array(mamba.A_log))
     affine = np.stack((_array(norm.weight)[order], _array(norm.bias)[order]))
     weights = (layers, _taps(mamba.conv1d), rates, _array(mamba.D), affine)
-    scratch = (thirds.scratch(5 * len(rates) + 2), _zeros(thirds.rows.shape[2], 2 * STATES))
+    bc, state, decays = _zeros(thirds.rows.shape[2], 2 * STATES), _zeros(*rates.shape), _zeros(CHUNK, STATES)
+    scratch = (thirds.scratch(5 * len(rates) + 2), bc, state, decays)
     mamba_cpu.mamba(thirds.rows, first, 1 in flips, 2 in flips, thirds.width, *weights, *scratch)
 
 
