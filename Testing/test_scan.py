@@ -67,6 +67,7 @@ def test_mamba_ssm_gets_its_documented_layout(monkeypatch):
 
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
 def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch, factor):
+    pytest.importorskip("torch", "2.4")
     pytest.importorskip("triton")
     monkeypatch.setattr("ctmar.kernels.scan_triton.scan", lambda *tensors: factor * scan_torch.scan(*tensors))
     monkeypatch.setattr(scan, "sample_inputs", lambda *_: sample_inputs(1, 1, 20, 8))

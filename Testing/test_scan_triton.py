@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+pytest.importorskip("torch", "2.4")
 pytest.importorskip("triton")
 
 
