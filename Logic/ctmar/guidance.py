@@ -96,7 +96,9 @@ def guides(hu: Tensor, metal: Tensor) -> Guides:
     longest = metal_rays.view(len(hu), -1).amax(1).clamp_min(1.0)
     path = metal_rays[trace.index] / longest[trace.index // (trace.shape[1] * trace.shape[2])]
     # Both bases are flat at zero: the mask's edge is too uncertain to carry a slope.
-    sinograms = trace.sinograms(trace.mend(slice_rays), path**2, torch.sqrt(path**2 + 0.04) - 0.2, torch.ones_like(path))
+    sinograms = trace.sinograms(
+        trace.mend(slice_rays), path**2, torch.sqrt(path**2 + 0.04) - 0.2, torch.ones_like(path)
+    )
     first = backproject(torch.cat([ramp_filter(sinograms[:, :3]), sinograms[:, 3:]], 1), *size)
     li, bases, coverage = first.split([1, 2, 1], 1)
 

@@ -7,7 +7,9 @@ from torch import Tensor
 
 
 @triton.jit(do_not_specialize=["channels", "height", "width", "views", "bins"])
-def project_kernel(images, transposed, rays, directions, sinograms, channels, height, width, views, bins, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def project_kernel(
+    images, transposed, rays, directions, sinograms, channels, height, width, views, bins, BLOCK: tl.constexpr
+):  # type: ignore[no-untyped-def]
     view, plane = tl.program_id(1), tl.program_id(2).to(tl.int64)
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     wanted = tl.load(rays + (plane // channels * views + view) * bins + index, index < bins, 0) != 0

@@ -37,7 +37,9 @@ def nearest_columns_torch(heights: Tensor, columns: Tensor, width: int) -> Tenso
 
 def nearest_columns_cpu(heights: Tensor, columns: Tensor, width: int) -> Tensor:
     best = torch.empty(*heights.shape[:2], width, dtype=torch.int64)
-    _lower_envelope(heights.flatten(0, 1).contiguous().numpy(), columns.contiguous().numpy(), best.view(-1, width).numpy())
+    _lower_envelope(
+        heights.flatten(0, 1).contiguous().numpy(), columns.contiguous().numpy(), best.view(-1, width).numpy()
+    )
     return best
 
 

@@ -1,0 +1,75 @@
+"""Verify every GPU path against the CPU, and time it.
+
+python -m Testing.benchmarks.gpu [--weights FOLDER] [--profile]
+"""
+
+import argparse
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ctmar import METHODS, weights
+from ctmar.engine import CLASSICAL, Engine
+from ctmar.kernels import gpu, projection
+from ctmar.metal import find_metal
+from ctmar.phantom import make_phantom
+
+
+def seconds(work):
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    work()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def rms(difference):
+    return float(np.sqrt(np.mean(np.square(difference, dtype=np.float64))))
+
+
+def report(method, folder, hu, metal, repeats, profile):
+    """Print one row. Returns whether the GPU stays within 1 HU RMS of the CPU."""
+    path = None if method in CLASSICAL else folder / f"{method}.safetensors"
+    expected, _ = Engine(method, path, "cpu").correct(hu, metal)
+    engine = Engine(method, path, "cuda")
+    found = []
+    first = seconds(lambda: found.append(engine.correct(hu, metal)[0]))
+    error = rms((found[0] - expected)[expected > -500])
+    many = np.tile(hu.astype(np.int16), (repeats, 1, 1)), np.tile(metal, (repeats, 1, 1))
+    times = [seconds(lambda: engine.correct(*many)) / len(many[0]) for _ in range(3)]
+    print(f"{method:10}{error:14.3f}{first:14.1f}{1e3 * min(times):14.2f}", flush=True)
+    if profile:
+        with torch.profiler.profile() as profiler:
+            engine.correct(*many)
+        for key in ("self_cuda_time_total", "self_cpu_time_total"):
+            print(profiler.key_averages().table(key, 14, max_name_column_width=50))
+    return error < 1
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--weights", type=Path, default=weights.SHIPPED)
+    parser.add_argument("--methods", nargs="+", default=METHODS)
+    parser.add_argument("--repeats", type=int, default=32)
+    parser.add_argument("--profile", action="store_true")
+    options = parser.parse_args()
+
+    phantom = make_phantom(size=512)
+    metal = find_metal(phantom.corrupted, phantom.spacing)
+    chosen = metal.any(axis=(1, 2))
+    hu, metal = phantom.corrupted[chosen].astype(np.float32), metal[chosen]
+    in_use = gpu.triton_passes(projection.check_triton, torch.device("cuda", 0))
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {'in use' if in_use else 'not in use'}")
+    print(f"{len(hu) * options.repeats} slices of 512×512, all with metal")
+    print(f"{'':10}{'HU from CPU':>14}{'first call, s':>14}{'ms per slice':>14}")
+    passed = [
+        report(method, options.weights, hu, metal, options.repeats, options.profile) for method in options.methods
+    ]
+    if not all(passed):
+        raise SystemExit("A GPU result is 1 HU RMS or more from the CPU's.")
+
+
+if __name__ == "__main__":
+    main()

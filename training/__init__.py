@@ -1,0 +1,1 @@
+"""Simulating metal artifacts, training the networks on them and evaluating the result."""

@@ -1,0 +1,1 @@
+"""Adds implants and their artifacts to metal-free CT slices."""

@@ -1,0 +1,78 @@
+"""One training step, from drawing crops to updating weights."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from ctmar.model import Model
+from training.cases import Batch
+from training.losses import total_loss
+from training.optimisers import build_optimisers
+from training.pool import DRAW_SIZE, CasePool
+from training.recipe import Recipe
+
+_STEPS_BEFORE_CAPTURE = 3
+
+
+class Step:
+    """Small networks spend a GPU step launching kernels, so a compiled step is captured once and then replayed."""
+
+    def __init__(self, model: Model, recipe: Recipe, pool: CasePool) -> None:
+        self.model, self.recipe, self.pool = model, recipe, pool
+        device = pool.pixels.device
+        self.precision = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+        self.rate = torch.zeros((), device=device)
+        self.draws = torch.zeros(recipe.batch, DRAW_SIZE, dtype=torch.float64, device=device)
+        self.optimisers = build_optimisers(model, recipe.optimiser, self.rate)
+        self.loss_of = functools.partial(total_loss, recipe.loss)
+        self.compiled = recipe.compile and device.type == "cuda"
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.taken = 0
+        if self.compiled:
+            torch.backends.cudnn.benchmark = True
+            torch.backends.cuda.matmul.allow_tf32 = True
+            getattr(model.network, "compile_regions", model.network.compile)()
+            self.stream = torch.cuda.Stream()
+
+    @property
+    def warm(self) -> bool:
+        """Whether compiling is over."""
+        return self.graph is not None or not self.compiled
+
+    def restore(self, states: list[dict]) -> None:
+        for optimiser, state in zip(self.optimisers, states):
+            optimiser.load_state_dict(state)
+            for group in optimiser.param_groups:
+                group["lr"] = self.rate
+
+    def __call__(self, draws: Tensor, rate: float) -> Tensor:
+        self.draws.copy_(draws, non_blocking=True)
+        self.rate.fill_(rate)
+        self.taken += 1
+        if not self.compiled:
+            return self._run()
+        if self.taken <= _STEPS_BEFORE_CAPTURE:
+            torch.cuda.synchronize()
+            with torch.cuda.stream(self.stream):
+                loss = self._run()
+            torch.cuda.synchronize()
+            return loss
+        if self.graph is None:
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self.loss = self._run()
+        self.graph.replay()
+        return self.loss
+
+    def _run(self) -> Tensor:
+        self.model.zero_grad()
+        batch = Batch.of(self.pool.crops(self.draws, self.recipe.crop))
+        loss = self.loss_of(self.model(batch.stack, self.precision), batch)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimiser.clip)
+        for optimiser in self.optimisers:
+            optimiser.step()
+        return loss.detach()
