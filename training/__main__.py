@@ -37,6 +37,19 @@ def train(arguments: argparse.Namespace) -> None:
     Trainer(recipe, arguments.cases, arguments.validation, arguments.out, arguments.device, arguments.start).run()
 
 
+def evaluate(arguments: argparse.Namespace) -> None:
+    from ctmar import METHODS
+    from ctmar.engine import Engine
+    from training import quality
+    from training.simulator.settings import Settings
+
+    engines = {
+        name: Engine(name, None, arguments.device) if name in METHODS else Engine("graphmar", name, arguments.device)
+        for name in arguments.methods
+    }
+    print(quality.evaluate(engines, arguments.clean, arguments.count, arguments.seed, Settings(), arguments.sheet))
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m training", description="Make and judge weights for ctmar.")
     commands = parser.add_subparsers(required=True)
@@ -62,6 +75,15 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("--device", default="auto")
     command.add_argument("--set", action="append", metavar="KEY=VALUE", help="override a setting of the recipe")
     command.set_defaults(run=train)
+
+    command = commands.add_parser("evaluate", help="measure methods on cases simulated from metal-free CT")
+    command.add_argument("clean", type=Path, help="a folder of metal-free CT volumes that were not trained on")
+    command.add_argument("methods", nargs="+", help="method names, or weight files")
+    command.add_argument("--count", type=int, default=200)
+    command.add_argument("--seed", type=int, default=2)
+    command.add_argument("--device", default="auto")
+    command.add_argument("--sheet", type=Path, help="also draw the first cases into this PNG")
+    command.set_defaults(run=evaluate)
     return parser
 
 

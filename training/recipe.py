@@ -64,7 +64,10 @@ def read_recipe(name: str, overrides: list[str] | None = None) -> Recipe:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         for override in overrides or []:
             _merge(table, tomllib.loads(override))
-        parts = {"model": ModelSpec(**table["model"]), "optimiser": Optimiser(**table.get("optimiser", {}))}
+        parts: dict[str, Any] = {
+            "model": ModelSpec(**table["model"]),
+            "optimiser": Optimiser(**table.get("optimiser", {})),
+        }
         return Recipe(**table | parts)
     except (ValueError, TypeError, KeyError) as error:
         raise MarError(f"The recipe {path.name} cannot be used: {error}. See docs/training.md.") from error

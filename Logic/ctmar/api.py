@@ -57,7 +57,7 @@ def correct(
         corrected=corrected.reshape(hu.shape),
         metal=mask.reshape(hu.shape),
         attention=attention.reshape(hu.shape),
-        method=method,
+        method=engine.method,
         attention_name=engine.attention_name,
         weights=engine.weights_name,
         device=str(engine.device),

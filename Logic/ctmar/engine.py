@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
@@ -46,6 +46,7 @@ class Engine:
         if method not in CLASSICAL:
             path = weight_files.shipped(method) if weights is None else Path(weights)
             self.model = weight_files.load(path).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.method = self.model.method  # The weights decide which network runs.
             self.weights_name = f"{path.name} (sha256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]})"
         elif weights is not None:
             raise MarError(f"The method {method!r} takes no weights. Choose graphmar or marmamba, or leave them out.")
@@ -75,7 +76,7 @@ class Engine:
                     progress(done, len(slices))
         return corrected, attention
 
-    def _on_gpu(self, slices: Batch, work: Callable[[Batch], int]) -> Iterator[int]:
+    def _on_gpu(self, slices: Batch, work: Callable[[Batch], int]) -> Generator[int, None, None]:
         by_size = defaultdict(list)
         for index, (rows, columns) in slices:
             by_size[rows.stop - rows.start, columns.stop - columns.start].append((index, (rows, columns)))
@@ -127,7 +128,7 @@ class Engine:
         return self.model(describe(hu, metal, self.model.scaling.guided, self.model.uses_graphs), self.precision)
 
 
-def _on_cpu(slices: Batch, work: Callable[[Batch], int]) -> Iterator[int]:
+def _on_cpu(slices: Batch, work: Callable[[Batch], int]) -> Generator[int, None, None]:
     """Slices run side by side, which keeps cores busier than splitting each operation does."""
     threads = torch.get_num_threads()
     workers = min(threads, len(slices), MOST_WORKERS)

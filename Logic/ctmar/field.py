@@ -6,7 +6,7 @@ import numpy as np
 
 Box = tuple[slice, slice]
 
-_BLOCK = 8
+_LEAST_PIXELS = 8
 _MARGIN = 16
 _SIZE_STEP = 32  # Few distinct sizes, so that a GPU can batch slices.
 
@@ -32,11 +32,12 @@ def _outside_span(mask: np.ndarray) -> np.ndarray:
 
 def find_box(hu: np.ndarray, metal: np.ndarray) -> Box:
     """A box around the body and the metal, with a margin of air."""
+    # The table's shell is thin, and the body is not.
     solid = hu > -600
+    solid &= np.roll(solid, 3, 0) & np.roll(solid, -3, 0)
     spans = []
     for axis in (1, 0):
-        # A line that holds little more than the table's shell is air.
-        filled = np.flatnonzero((np.count_nonzero(solid, axis) > 2 * _BLOCK) | metal.any(axis))
+        filled = np.flatnonzero((np.count_nonzero(solid, axis) > _LEAST_PIXELS) | metal.any(axis))
         length = hu.shape[1 - axis]
         low, high = (filled[0], filled[-1] + 1) if len(filled) else (0, length)
         size = min(length, -(-(high - low + 2 * _MARGIN) // _SIZE_STEP) * _SIZE_STEP)

@@ -16,7 +16,7 @@ _SQUARE = np.ones((3, 3), bool)
 
 
 def find_metal(hu: np.ndarray, spacing: Sequence[float], threshold: float | None = None) -> np.ndarray:
-    """The metal of (slices, rows, columns): everything from `threshold` up or, by default, what looks like an implant."""
+    """The metal of (slices, rows, columns): all from `threshold` up or, by default, what looks like an implant."""
     if threshold is not None:
         return hu >= threshold
     metal = np.zeros(hu.shape, bool)

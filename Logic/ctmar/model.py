@@ -43,6 +43,11 @@ class Model(nn.Module):
         self.network: Any = networks.build(spec.architecture, *channels, spec.settings, spec.graphmoe)
 
     @property
+    def method(self) -> str:
+        """The family that results are named after: MARMamba for networks on its trunk, otherwise GraphMAR."""
+        return "marmamba" if self.spec.architecture.startswith("mar") else "graphmar"
+
+    @property
     def uses_graphs(self) -> bool:
         return self.spec.graphmoe is not None
 

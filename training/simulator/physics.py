@@ -66,11 +66,13 @@ def metal_effect(anatomy: Anatomy, implants: list[Implant], box: Box, settings: 
     size = len(anatomy.hu)
     views = round(chance.uniform(*settings.views) * (size / 512) ** 0.5)
     tricks = chance.happens(settings.scanner_tricks)
+    # A scanner's detector does not get finer when its field of view is zoomed in.
+    coarse = float(np.clip(0.55 / anatomy.pixel_mm, 1, 2.2)) ** (tricks * chance.uniform(0, 1.2))
     fan = Fan(
         size,
         views,
         size * chance.scale(*settings.source_distance),
-        chance.scale(*settings.bin_pixels),
+        chance.scale(*settings.bin_pixels) * coarse,
         chance.uniform(0, 2 * math.pi),
         0.25 * chance.happens(0.6) * tricks,
     )
@@ -94,9 +96,8 @@ def metal_effect(anatomy: Anatomy, implants: list[Implant], box: Box, settings: 
     upper = torch.tensor([True, False, False, True])
     for implant, paths, shadow in zip(implants, halves, shadows):
         near = shadow[crossed].nonzero()[:, 0]
-        lengths[near, :, metals.index(implant.material)] += mm * torch.where(
-            upper, *paths.along(angle[near], offset[near])
-        )
+        first, second = paths.along(angle[near], offset[near])
+        lengths[near, :, metals.index(implant.material)] += mm * torch.where(upper, first, second)
     hit = lengths.sum((1, 2)) > 0
     view, index, lengths = view[hit], index[hit], lengths[hit]
 
@@ -128,7 +129,7 @@ def metal_effect(anatomy: Anatomy, implants: list[Implant], box: Box, settings: 
         measured = measured + chance.uniform(0, 0.7) * shortfall.clamp(0, 600)
     sinogram[view, index] = (measured - baseline) * (1000 / mm)
     effect = fan.reconstruct(sinogram, box)
-    return _apply_kernel(effect, chance) if tricks else effect
+    return _apply_kernel(effect, coarse, chance) if tricks else effect
 
 
 def _tissue_paths(anatomy: Anatomy) -> Paths:
@@ -159,10 +160,12 @@ def _detect(
     return (noisy + torch.sqrt(noisy * noisy + 4 * floor**2)) / (2 * photons)
 
 
-def _apply_kernel(effect: np.ndarray, chance: Chance) -> np.ndarray:
+def _apply_kernel(effect: np.ndarray, coarse: float, chance: Chance) -> np.ndarray:
     kind = chance.pick({"ramp": 4, "soft": 4, "sharp": 1.5})
     if kind == "soft":
-        return ndimage.gaussian_filter(effect, chance.uniform(0.35, 1.1))
+        return ndimage.gaussian_filter(effect, coarse * chance.uniform(0.35, 1.1))
     if kind == "sharp":
-        return effect + chance.uniform(0.2, 1.0) * (effect - ndimage.gaussian_filter(effect, chance.uniform(0.8, 1.5)))
+        return effect + chance.uniform(0.2, 1.0) * (
+            effect - ndimage.gaussian_filter(effect, coarse * chance.uniform(0.8, 1.5))
+        )
     return effect

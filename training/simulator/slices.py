@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import ndimage
 
-from ctmar.field import find_box
+from ctmar.field import Box, find_box
 from ctmar.metal import FAINT_HU, metal_in_slice
 from training.simulator.anatomy import Anatomy, Source, draw_anatomy, pick_source
 from training.simulator.chance import Chance
@@ -26,6 +26,8 @@ class Pair:
     """As it is found in `corrupted`, which is all that is known in use."""
     field: np.ndarray
     pixel_mm: float
+    box: Box = (slice(None), slice(None))
+    """The part of the whole slice that the arrays hold."""
     scene: str = ""
 
 
@@ -93,4 +95,4 @@ def _scan(
     missed = solid & ~ndimage.binary_dilation(metal, iterations=2)
     keep = np.clip(2 * ndimage.gaussian_filter((missed | vessels).astype(np.float32), 0.7), 0, 1)
     clean = clean + keep * np.maximum(corrupted - clean, 0)
-    return Pair(corrupted[box], clean[box], metal[box], anatomy.field[box], anatomy.pixel_mm)
+    return Pair(corrupted[box], clean[box], metal[box], anatomy.field[box], anatomy.pixel_mm, box)

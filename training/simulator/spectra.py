@@ -34,7 +34,11 @@ def compute_tables() -> dict[str, dict[str, list[float]]]:
     import xraydb
 
     def attenuation(density: float, fractions: dict[str, float]) -> np.ndarray:
-        return density / 10 * sum(part * xraydb.mu_elam(name, ENERGIES_KEV * 1000) for name, part in fractions.items())
+        return (
+            density
+            / 10
+            * np.dot([*fractions.values()], [xraydb.mu_elam(name, ENERGIES_KEV * 1000) for name in fractions])
+        )
 
     def photons(kvp: int) -> np.ndarray:
         energies, fluence = spekpy.Spek(kvp=kvp, th=10).filter("Al", 1.0).get_spectrum()

@@ -1,5 +1,7 @@
 """Projection on CUDA."""
 
+# mypy: disable-error-code="no-untyped-def"
+
 import torch
 import triton
 import triton.language as tl
@@ -8,8 +10,18 @@ from torch import Tensor
 
 @triton.jit(do_not_specialize=["channels", "height", "width", "views", "bins"])
 def project_kernel(
-    images, transposed, rays, directions, sinograms, channels, height, width, views, bins, BLOCK: tl.constexpr
-):  # type: ignore[no-untyped-def]
+    images,
+    transposed,
+    rays,
+    directions,
+    sinograms,
+    channels,
+    height,
+    width,
+    views,
+    bins,
+    BLOCK: tl.constexpr,
+):
     view, plane = tl.program_id(1), tl.program_id(2).to(tl.int64)
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     wanted = tl.load(rays + (plane // channels * views + view) * bins + index, index < bins, 0) != 0
@@ -36,7 +48,16 @@ def project_kernel(
 
 
 @triton.jit(do_not_specialize=["height", "width", "views", "bins"])
-def backproject_kernel(sinograms, directions, images, height, width, views, bins, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def backproject_kernel(
+    sinograms,
+    directions,
+    images,
+    height,
+    width,
+    views,
+    bins,
+    BLOCK: tl.constexpr,
+):
     plane = tl.program_id(1).to(tl.int64)
     pixel = tl.minimum(tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), height * width - 1)
     x, y = pixel % width - (width - 1) * 0.5, pixel // width - (height - 1) * 0.5

@@ -78,7 +78,7 @@ def count_segments_torch(ends: Tensor, weights: Tensor, height: int, width: int)
     start, span = ends[:, :2, None], ends[:, 2:, None] - ends[:, :2, None]
     length = span.abs().amax(1, keepdim=True).clamp_min(1)
     steps = torch.arange(max(height, width), device=ends.device, dtype=ends.dtype)
-    pixels = start + ((span * 65536 // length * steps + 32768) >> 16)
+    pixels = start + ((-(-span * 65536 // length) * steps + 32768) >> 16)
     # Steps past a segment's end add zero, each somewhere else, since sums at one address would queue.
     index = (pixels[:, 0] * width + pixels[:, 1]) % (height * width)
     shares = weights[:, None] * (steps <= length[:, 0])
@@ -90,6 +90,7 @@ def _draw(ends: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> None:
     for segment in range(len(ends)):
         y, x, down, right = ends[segment, 0], ends[segment, 1], ends[segment, 2], ends[segment, 3]
         length = max(abs(down - y), abs(right - x), 1)
-        down, right = (down - y) * 65536 // length, (right - x) * 65536 // length
+        # Fixed-point slopes, rounded up so that halves round up.
+        down, right = -((y - down) * 65536 // length), -((x - right) * 65536 // length)
         for step in range(length + 1):
             counts[y + ((down * step + 32768) >> 16), x + ((right * step + 32768) >> 16)] += weights[segment]
