@@ -120,9 +120,7 @@ def main():
         each = seconds(correct) / slices
         peer = round_trip if method in ("nmar", "li") else network
         torch_import, first = start_up(scan, method)
-        print(
-            f"{method:9}{each:7.3f} s per slice {peer / each:6.1f}×   first slice {first:.1f} s after torch's {torch_import:.1f} s"
-        )
+        print(f"{method:9}{each:7.3f} s per slice {peer / each:6.1f}×; first slice {first:.1f} + {torch_import:.1f} s")
         if method == "graphmar":
             print(f"{'':9}graph building: {graph_share(correct):.0%} of its time")
 
