@@ -78,20 +78,20 @@ class Trace:
 
 def li_change(hu: Tensor, metal: Tensor) -> Tensor:
     """Linear interpolation across the metal trace (Kalender et al. 1987)."""
-    trace, hu = Trace(metal), _without(hu, metal)
-    return _interpolated(trace, trace.project(hu - AIR_HU), hu)
+    trace, (hu, rim) = Trace(metal), _without(hu, metal)
+    return rim + _interpolated(trace, trace.project(hu - AIR_HU), hu)
 
 
 def nmar_change(hu: Tensor, metal: Tensor) -> Tensor:
     """Interpolation of the difference from a tissue-class prior (after Meyer et al. 2010)."""
-    trace, hu = Trace(metal), _without(hu, metal)
+    trace, (hu, rim) = Trace(metal), _without(hu, metal)
     li = _interpolated(trace, trace.project(hu - AIR_HU), hu)
-    return _interpolated(trace, trace.project(hu - _tissue_prior(hu + li, metal)), hu)
+    return rim + _interpolated(trace, trace.project(hu - _tissue_prior(hu + li, metal)), hu)
 
 
 def guides(hu: Tensor, metal: Tensor) -> Guides:
     """Everything the networks are told about a slice, from two projections and two back-projections."""
-    trace, hu, size = Trace(metal), _without(hu, metal), hu.shape[2:]
+    trace, (hu, rim), size = Trace(metal), _without(hu, metal), hu.shape[2:]
     slice_rays, metal_rays = trace.project(hu - AIR_HU, metal.float())
     longest = metal_rays.view(len(hu), -1).amax(1).clamp_min(1.0)
     path = metal_rays[trace.index] / longest[trace.index // (trace.shape[1] * trace.shape[2])]
@@ -106,12 +106,24 @@ def guides(hu: Tensor, metal: Tensor) -> Guides:
     prior = _tissue_prior(hu + li, metal)
     plain, bony = trace.mend(trace.project(hu - prior, hu - _keep_bone(prior, hu + hardening, metal)))
     nmar, bone_nmar, long_paths = reconstruct(trace.sinograms(plain, bony, bony * path), *size).split(1, 1)
-    return Guides(li, nmar, hardening, bone_nmar, long_paths, coverage)
+    return Guides(rim + li, rim + nmar, hardening, rim + bone_nmar, long_paths, coverage)
 
 
-def _without(hu: Tensor, metal: Tensor) -> Tensor:
-    """Mending removes the metal anyway, but its sharp edges would ring on the way."""
-    return hu.masked_fill(metal, 0)
+def _without(hu: Tensor, metal: Tensor) -> tuple[Tensor, Tensor]:
+    """The slice with its metal and rim filled from around them, and what that changed in the rim.
+
+    Mending removes both anyway, but their sharp edges would leave a dark ring on the way.
+    """
+    grown = grow(metal)
+    filled = torch.where(grown, _continued(hu, grown, 0.0, 2.0), hu)
+    return filled, (filled - hu).masked_fill(metal, 0)
+
+
+def _continued(image: Tensor, hole: Tensor, fallback: Tensor | float, sigma: float) -> Tensor:
+    """A blur of what lies outside the hole, which gives way to `fallback` deep inside it."""
+    outside = (~hole).float()
+    total, share = smooth(torch.cat([image * outside, outside], 1), sigma).split(1, 1)
+    return (total + 0.02 * fallback) / (share + 0.02)
 
 
 def _interpolated(trace: Trace, rays: Tensor, like: Tensor) -> Tensor:
@@ -131,9 +143,7 @@ def _tissue_prior(estimate: Tensor, metal: Tensor) -> Tensor:
 
 def _keep_bone(prior: Tensor, estimate: Tensor, metal: Tensor) -> Tensor:
     """Add the estimate's bone to the prior, continued under the metal from around it."""
-    outside = (~grow(metal)).float()
-    total, share = smooth(torch.cat([estimate.clamp(AIR_HU, 2000) * outside, outside], 1), 1.0).split(1, 1)
-    filled = (total + 0.02 * prior) / (share + 0.02)
+    filled = _continued(estimate.clamp(AIR_HU, 2000), grow(metal), prior, 1.0)
     return torch.lerp(prior, filled, _ramp(filled, 250, 500))
 
 

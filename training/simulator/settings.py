@@ -57,6 +57,8 @@ class Settings:
     """Detector pitch at the centre of rotation."""
     scanner_tricks: float = 1.0
     """Smoothing of starved rays, partial hardening correction, varied kernels and motion."""
+    idealised: float = 0.2
+    """Titanium in a noiseless, sharp scanner without scatter, as in the usual simulation (Zhang and Yu 2018)."""
     saturated: float = 0.65
     """Values cut off at 12 bits."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy import ndimage
@@ -31,11 +32,31 @@ class Pair:
     scene: str = ""
 
 
+IDEALISED: dict[str, Any] = {
+    "metals": {"titanium": 1},
+    "scenes": {"blobs": 6, "spine": 2, "dental": 2},
+    "sizes": {320: 1, 416: 2, 512: 1},
+    "small_field": 0.1,
+    "shrunken": 0.6,
+    "partial_volume": 0,
+    "faint": 0,
+    "kvp": {120: 1},
+    "filter_mm": (2, 6),
+    "photons": (5e6, 3e7),
+    "scatter": (1e-6, 1e-4),
+    "views": (500, 900),
+    "source_distance": (1.8, 3),
+    "bin_pixels": (0.8, 1.3),
+    "scanner_tricks": 0,
+}
+
 Preparation = Callable[[Anatomy, np.ndarray], None]
 
 
 def simulate(sources: list[Source], settings: Settings, chance: Chance, prepare: Preparation | None = None) -> Pair:
     """`prepare` may edit the anatomy, knowing where the implants are, before it is scanned."""
+    if chance.happens(settings.idealised):
+        settings = replace(settings, **IDEALISED)
     while True:
         scene = chance.pick(settings.scenes)
         anatomy = draw_anatomy(pick_source(sources, scene, chance), scene, settings, chance)
