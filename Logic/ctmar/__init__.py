@@ -1,8 +1,9 @@
 """CT metal artifact reduction from images alone. Research software, not a medical device."""
 
-from ctmar.api import METHODS, correct
+from ctmar.api import METHODS, correct, find_metal
 from ctmar.errors import MarError
+from ctmar.orientation import axial_axis
 from ctmar.result import Result, blend
 
 __version__ = "0.1.0"
-__all__ = ["METHODS", "MarError", "Result", "blend", "correct"]
+__all__ = ["METHODS", "MarError", "Result", "axial_axis", "blend", "correct", "find_metal"]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from ctmar.calibration import Scale
 from ctmar.errors import MarError
 
 FULL_ATTENTION_HU = 200.0
@@ -55,6 +56,8 @@ class Result:
     device: str
     notes: tuple[str, ...] = ()
     """Things the user should be told, such as that no metal was found."""
+    scale: Scale = field(default_factory=Scale)
+    """How the values of `original` and `corrected` relate to HU."""
 
     def blend(self, threshold: float = 0.5, tau: float = 1.0) -> np.ndarray:
         """The full correction where attention exceeds `threshold`, and the share `tau` of it elsewhere."""
