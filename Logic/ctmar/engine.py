@@ -53,7 +53,7 @@ class Engine:
 
     @property
     def attention_name(self) -> str:
-        return "predicted artifact" if self.model and self.model.uses_graphs else "size of the correction"
+        return "predicted artifact" if self.model and self.model.predicts_artifact else "size of the correction"
 
     def correct(
         self, hu: np.ndarray, metal: np.ndarray, progress: Callable[[int, int], None] | None = None
@@ -125,7 +125,8 @@ class Engine:
     def _predict(self, hu: Tensor, metal: np.ndarray) -> tuple[Tensor, Tensor | None]:
         if self.model is None:
             return hu + CLASSICAL[self.method](hu, torch.from_numpy(metal).to(hu.device)[:, None]), None
-        return self.model(describe(hu, metal, self.model.scaling.guided, self.model.uses_graphs), self.precision)
+        prediction = self.model(describe(hu, metal, self.model.scaling.guided, self.model.uses_graphs), self.precision)
+        return prediction.hu, prediction.attention if self.model.predicts_artifact else None
 
 
 def _on_cpu(slices: Batch, work: Callable[[Batch], int]) -> Generator[int, None, None]:

@@ -31,6 +31,8 @@ class Prediction(NamedTuple):
     hu: Tensor
     attention: Tensor | None
     """Not yet clipped to 0..1. None for networks that predict none."""
+    intermediate: Tensor | None = None
+    """A dual-domain network's slice after its sinogram stage."""
 
 
 class Model(nn.Module):
@@ -51,6 +53,11 @@ class Model(nn.Module):
     def uses_graphs(self) -> bool:
         return self.spec.graphmoe is not None
 
+    @property
+    def predicts_artifact(self) -> bool:
+        """Whether the attention is the artifact's size, on the scale that results use."""
+        return self.uses_graphs and self.network.calibrated
+
     def forward(self, stack: Tensor, precision: torch.dtype = torch.float32) -> Prediction:
         """Correct (B, PLANE_COUNT, H, W). `precision` is the network's; HU values always stay in float32."""
         height, width = stack.shape[2:]
@@ -64,4 +71,5 @@ class Model(nn.Module):
                 output = self.network(x)
         if attention is not None:
             attention = functional.interpolate(attention.float(), scale_factor=4, mode="bilinear")[..., :height, :width]
-        return Prediction(self.scaling.decode(planes, output.float())[..., :height, :width], attention)
+        hu = self.scaling.decode(planes, output.float())[..., :height, :width]
+        return Prediction(hu, attention) if hu.shape[1] == 1 else Prediction(hu[:, :1], attention, hu[:, 1:])

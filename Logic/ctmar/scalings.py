@@ -70,6 +70,21 @@ class Window(Unguided):
         return planes.hu.clamp(-1024, 3072) + 4096 * output
 
 
+class Dual(Unguided):
+    """For DuDoNet++: the same scale, unclipped so that projection recovers the measured rays, and the metal mask.
+
+    The second output is the change after the sinogram network alone.
+    """
+
+    in_channels, out_channels = 2, 2
+
+    def encode(self, planes: Planes) -> Tensor:
+        return torch.cat([(planes.hu + 1024) / 4096, planes.metal.float()], 1)
+
+    def decode(self, planes: Planes, output: Tensor) -> Tensor:
+        return planes.hu + 4096 * output
+
+
 class Attenuation(Unguided):
     """The MARMamba authors': 2 mu - 1 goes in, and the network's own residual brings mu out."""
 
@@ -91,5 +106,6 @@ SCALINGS: dict[str, Scaling] = {
     "guided": Guided(),
     "unguided": Unguided(),
     "window": Window(),
+    "dual": Dual(),
     "attenuation": Attenuation(),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ctmar.errors import MarError
@@ -13,8 +13,32 @@ if TYPE_CHECKING:
 
 ARCHITECTURES = {
     "unet": "unet.CompactUNet",
+    "fbpconvnet": "fbpconvnet.FBPConvNet",
+    "frednet": "frednet.FredNet",
+    "proct": "proct.ProCT",
+    "dudonet": "dudonet.DuDoNet",
     "marmamba": "marmamba.MARMamba",
+    "marvit": "transformers.MARViT",
+    "marpvt": "transformers.MARPVT",
+    "marformer": "transformers.MARformer",
 }
+ENTRY_POINTS = "ctmar.networks"
+"""The group under which installed packages offer their own. A weight file can name no other code."""
+
+
+def _find(architecture: str) -> Callable[..., nn.Module]:
+    if architecture in ARCHITECTURES:
+        module, name = ARCHITECTURES[architecture].split(".")
+        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    from importlib.metadata import entry_points
+
+    offered = entry_points(group=ENTRY_POINTS)
+    if architecture not in offered.names:
+        names = ", ".join([*ARCHITECTURES, *sorted(offered.names)])
+        raise MarError(
+            f"There is no network {architecture!r}. Install the package that has it, or choose from {names}."
+        )
+    return offered[architecture].load()
 
 
 def build(
@@ -27,10 +51,7 @@ def build(
     """A network by name, with GraphMoE plugged in if that has settings, even empty ones."""
     from ctmar.networks.graphmoe import Backbone, GraphMAR
 
-    if architecture not in ARCHITECTURES:
-        raise MarError(f"There is no network {architecture!r}. Choose one of {', '.join(ARCHITECTURES)}.")
-    module, name = ARCHITECTURES[architecture].split(".")
-    network = getattr(importlib.import_module(f"{__name__}.{module}"), name)(in_channels, out_channels, **settings)
+    network = _find(architecture)(in_channels, out_channels, **settings)
     if graphmoe is None:
         return network
     if not isinstance(network, Backbone):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ctmar.errors import MarError
 from ctmar.graphs import ArtifactGraph, Geometry, artifact_graph
 
 Tap = Callable[[Tensor, int], Tensor]
@@ -33,14 +34,19 @@ class Backbone(nn.Module):
 
 
 class GraphMoE(nn.Module):
-    """Experts mixed per pixel by a router that passes messages along the artifact graph."""
+    """Experts mixed per pixel by a router that passes messages along the artifact graph.
 
-    def __init__(self, channels: int, most_channels: int = 128, experts: int = 3) -> None:
+    `router="convolution"` is the paper's ablation: a 3×3 convolution in place of the polar embedding and the graph.
+    """
+
+    def __init__(self, channels: int, most_channels: int = 128, experts: int = 3, router: str = "graph") -> None:
         super().__init__()
         width = min(channels, most_channels)
         self.reduce = nn.Conv2d(channels, width, 1)
-        self.radial = nn.Sequential(nn.Linear(1, width), nn.ReLU(), nn.Linear(width, width))
-        self.graph_layer = nn.Linear(width, width)
+        self.local = nn.Conv2d(width, width, 3, padding=1) if router == "convolution" else None
+        if self.local is None:
+            self.radial = nn.Sequential(nn.Linear(1, width), nn.ReLU(), nn.Linear(width, width))
+            self.graph_layer = nn.Linear(width, width)
         self.router = nn.Linear(width, experts)
         # The experts read the same input, so they run as one wide convolution.
         self.experts = nn.Sequential(
@@ -56,12 +62,7 @@ class GraphMoE(nn.Module):
         """The enhanced features, the density estimate (B, 1, h, w) and the routing map (B, experts, h, w)."""
         reduced = self.reduce(features)
         width = reduced.shape[1]
-        phases = graph.angle[..., None] * torch.arange(1, width // 2 + 1, device=features.device)
-        # A fixed unit of distance, so that crops and whole slices agree.
-        nodes = reduced.permute(0, 2, 3, 1) + self.radial(graph.radius[..., None] / 64)
-        nodes = nodes + torch.cat([phases.sin(), phases.cos()], -1).to(nodes.dtype)
-        messages = graph.propagate(nodes.reshape(-1, width)).view(nodes.shape)
-        nodes = nodes + functional.relu(self.graph_layer(messages))
+        nodes = self._embed(reduced, graph)
         routing = self.router(nodes).permute(0, 3, 1, 2).contiguous().softmax(1)
 
         outputs = self.experts(reduced).permute(0, 2, 3, 1).split(width, -1)
@@ -71,9 +72,25 @@ class GraphMoE(nn.Module):
             mixed = torch.addcmul(mixed, output, share)
         return features + self.restore(mixed.permute(0, 3, 1, 2)), self.density(nodes).permute(0, 3, 1, 2), routing
 
+    def _embed(self, reduced: Tensor, graph: ArtifactGraph) -> Tensor:
+        """What the router reads, channels last."""
+        if self.local is not None:
+            return (reduced + functional.relu(self.local(reduced))).permute(0, 2, 3, 1)
+        width = reduced.shape[1]
+        phases = graph.angle[..., None] * torch.arange(1, width // 2 + 1, device=reduced.device)
+        # A fixed unit of distance, so that crops and whole slices agree.
+        nodes = reduced.permute(0, 2, 3, 1) + self.radial(graph.radius[..., None] / 64)
+        nodes = nodes + torch.cat([phases.sin(), phases.cos()], -1).to(nodes.dtype)
+        messages = graph.propagate(nodes.reshape(-1, width)).view(nodes.shape)
+        return nodes + functional.relu(self.graph_layer(messages))
+
 
 class GraphMAR(nn.Module):
-    """A backbone with GraphMoE at its taps, and the attention map fused from their routers' embeddings."""
+    """A backbone with GraphMoE at its taps, and the attention map fused from their routers' embeddings.
+
+    `angular` and `radial` count each node's edges. `calibrated` says that the attention was trained to be the
+    artifact's size; the paper's alignment loss fixes only its shape.
+    """
 
     def __init__(
         self,
@@ -83,12 +100,23 @@ class GraphMAR(nn.Module):
         experts: int = 3,
         angular: int = 12,
         radial: int = 4,
+        router: str = "graph",
+        calibrated: bool = True,
     ) -> None:
         super().__init__()
-        self.backbone, self.angular, self.radial = backbone, angular, radial
+        taps = backbone.taps
+        if strides is not None and not (strides and set(strides) <= set(taps)):
+            raise MarError(f"GraphMoE cannot go at strides {list(strides)}. Choose some of {list(taps)}.")
+        if router not in ("graph", "convolution"):
+            raise MarError(f"There is no router {router!r}. Choose graph or convolution.")
+        if experts < 1 or min(angular, radial) < 0:
+            raise MarError("GraphMoE needs an expert, and no negative number of edges. Correct its settings.")
+        if any(min(taps[stride], graph_width) % 2 for stride in strides or taps):
+            raise MarError("GraphMoE embeds angles in pairs of channels. Make its width and the backbone's even.")
+        self.backbone, self.angular, self.radial, self.calibrated = backbone, angular, radial, calibrated
         self.multiple = max(4, backbone.multiple)
         self.mixtures = nn.ModuleDict(
-            {str(stride): GraphMoE(backbone.taps[stride], graph_width, experts) for stride in strides or backbone.taps}
+            {str(stride): GraphMoE(taps[stride], graph_width, experts, router) for stride in strides or taps}
         )
         self.fuse = nn.Conv2d(len(self.mixtures), 1, 1)
         nn.init.constant_(self.fuse.weight, 1 / len(self.mixtures))
@@ -99,7 +127,13 @@ class GraphMAR(nn.Module):
         return self.backbone.head
 
     def graphs(self, geometry: Geometry) -> dict[int, ArtifactGraph]:
-        return {int(key): artifact_graph(geometry, int(key), self.angular, self.radial) for key in self.mixtures}
+        return {int(key): self._graph(geometry, int(key)) for key in self.mixtures}
+
+    def _graph(self, geometry: Geometry, stride: int) -> ArtifactGraph:
+        if self.angular or self.radial:
+            return artifact_graph(geometry, stride, self.angular, self.radial)
+        isolated = artifact_graph(geometry, stride, 0, 1)
+        return isolated._replace(weights=torch.zeros_like(isolated.weights))
 
     def forward(self, x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
         """The backbone's output, and the attention at a quarter of its size."""

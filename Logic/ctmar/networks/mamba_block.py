@@ -71,11 +71,15 @@ class FlipMamba(nn.Module):
         """One parameter of every branch's Mamba (layer 0) or norm (layer 1)."""
         return torch.stack([attrgetter(name)(getattr(self, branch)[layer]) for branch in self.names])
 
-    def forward(self, x: Tensor) -> Tensor:
+    def branches(self, x: Tensor) -> list[Tensor]:
+        """Each branch's result, turned back to the image's orientation."""
         thirds = pointwise(self.proj_1, x).chunk(3, -1)
         sequences = torch.stack([_flip(thirds[third], axes) for third, axes in zip(self.thirds, self.flips)])
         y = F.gelu(norm(self._mamba(sequences.flatten(2, 3)), self.stacked("weight", 1), self.stacked("bias", 1)))
-        first, *others = [_flip(branch, axes) for branch, axes in zip(y.view(sequences.shape).unbind(), self.flips)]
+        return [_flip(branch, axes) for branch, axes in zip(y.view(sequences.shape).unbind(), self.flips)]
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *others = self.branches(x)
         for other in others:
             first = first * other
         return pointwise(self.proj_2, first)
