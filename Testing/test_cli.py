@@ -1,5 +1,6 @@
 """`ctmar correct`, from file to file."""
 
+import gzip
 import os
 import signal
 import subprocess
@@ -11,8 +12,9 @@ import pytest
 import SimpleITK as sitk
 
 import ctmar
+from commands import correct, folder, refused, voxels
 from ctmar.cli import main
-from ctmar.files import job
+from ctmar.files import job, nifti, read_scan
 from ctmar.files.images import SUFFIXES
 from ctmar.phantom import make_phantom
 
@@ -42,33 +44,6 @@ def save(phantom, tmp_path, monkeypatch):
 
     save("scan.nii.gz")
     return save
-
-
-def correct(*arguments):
-    return main(["correct", "--method", "li", *arguments])
-
-
-def voxels(name):
-    return sitk.GetArrayFromImage(sitk.ReadImage(name))
-
-
-def folder():
-    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
-
-
-@pytest.fixture
-def refused(save, capfd):
-    """Checks that a command fails with one line that names the cause, and changes no file."""
-
-    def refused(cause, *arguments):
-        before = folder()
-        capfd.readouterr()
-        assert correct(*arguments) == 1
-        (line,) = capfd.readouterr().err.splitlines()
-        assert line.startswith("ctmar: error: ") and cause in line
-        assert folder() == before
-
-    return refused
 
 
 @pytest.mark.parametrize(("source", "target"), list(zip(SUFFIXES, SUFFIXES[1:] + SUFFIXES[:1])))
@@ -126,39 +101,41 @@ def test_a_mask_may_be_cropped_or_flipped(stored, save, phantom):
     np.testing.assert_array_equal(voxels("labels.nii") == 3, mask)
 
 
-def test_a_mask_that_does_not_fit_is_refused(save, phantom, refused):
+def test_a_mask_that_does_not_fit_is_refused(save, phantom, capfd):
     mask = phantom.metal.astype(np.uint8)
     sitk.WriteImage(sitk.GetImageFromArray(mask), "lost.nrrd")
     sitk.WriteImage(save("coarse.nrrd", mask)[::2, ::2, :], "coarse.nrrd")
     for name in ("lost.nrrd", "coarse.nrrd"):
-        refused("not those of the scan", "scan.nii.gz", "out.nii", "--metal", name)
-    refused("not a mask", "scan.nii.gz", "out.nii", "--metal", "scan.nii.gz")
-    refused("only one", "scan.nii.gz", "out.nii", "--metal", "lost.nrrd", "--metal-threshold", "2000")
+        refused(capfd, "not those of the scan", "scan.nii.gz", "out.nii", "--metal", name)
+    refused(capfd, "not a mask", "scan.nii.gz", "out.nii", "--metal", "scan.nii.gz")
+    refused(capfd, "only one", "scan.nii.gz", "out.nii", "--metal", "lost.nrrd", "--metal-threshold", "2000")
 
 
-def test_an_output_is_replaced_only_on_request(refused, expected):
+def test_an_output_is_replaced_only_on_request(save, capfd, expected):
     Path("out.nii").write_text("earlier")
-    refused("--overwrite", "scan.nii.gz", "out.nii")
-    refused("--overwrite", "scan.nii.gz", "new.nii", "--labels", "out.nii")
+    refused(capfd, "--overwrite", "scan.nii.gz", "out.nii")
+    refused(capfd, "--overwrite", "scan.nii.gz", "new.nii", "--labels", "out.nii")
     assert correct("scan.nii.gz", "out.nii", "--overwrite") == 0
     np.testing.assert_array_equal(voxels("out.nii"), expected.corrected)
 
 
-def test_an_input_is_never_replaced(save, phantom, refused):
+def test_an_input_is_never_replaced(save, phantom, capfd):
     os.link("scan.nii.gz", "link.nii.gz")
     save("mask.nii", phantom.metal.astype(np.uint8))
     save("pair.mhd")
-    refused("is an input", "scan.nii.gz", os.path.abspath("scan.nii.gz"), "--overwrite")
-    refused("is an input", "scan.nii.gz", "link.nii.gz", "--overwrite")
-    refused("is an input", "scan.nii.gz", "out.nii", "--metal", "mask.nii", "--labels", "mask.nii", "--overwrite")
-    refused("pair.raw is an input", "pair.mhd", "pair.nhdr", "--overwrite")
+    refused(capfd, "is an input", "scan.nii.gz", os.path.abspath("scan.nii.gz"), "--overwrite")
+    refused(capfd, "is an input", "scan.nii.gz", "link.nii.gz", "--overwrite")
+    refused(
+        capfd, "is an input", "scan.nii.gz", "out.nii", "--metal", "mask.nii", "--labels", "mask.nii", "--overwrite"
+    )
+    refused(capfd, "pair.raw is an input", "pair.mhd", "pair.nhdr", "--overwrite")
 
 
 @pytest.mark.parametrize(
     ("cause", "arguments"),
     [
         ("no file absent.nii", ["absent.nii", "out.nii"]),
-        ("is a folder", [".", "out.nii"]),
+        ("folder without DICOM", [".", "out.nii"]),
         ("not named as", ["scan.nii.gz", "out.png"]),
         ("no folder absent", ["scan.nii.gz", "absent/out.nii"]),
         ("Two outputs", ["scan.nii.gz", "out.nii", "--labels", "out.nii"]),
@@ -166,32 +143,31 @@ def test_an_input_is_never_replaced(save, phantom, refused):
         ("abacus", ["scan.nii.gz", "out.nii", "--method", "graphmar", "--device", "abacus"]),
     ],
 )
-def test_bad_arguments_are_refused(cause, arguments, refused):
-    refused(cause, *arguments)
+def test_bad_arguments_are_refused(cause, arguments, save, capfd):
+    refused(capfd, cause, *arguments)
 
 
 @pytest.mark.parametrize("name", ["cut.nii", "cut.nii.gz", "cut.nrrd", "cut.mha"])
 @pytest.mark.parametrize("kept", [0, 0.9])
-def test_a_cut_file_is_refused(name, kept, save, refused):
+def test_a_cut_file_is_refused(name, kept, save, capfd):
     save(name)
     os.truncate(name, int(kept * os.path.getsize(name)))
-    refused("incomplete", name, "out.nii")
+    refused(capfd, "incomplete", name, "out.nii")
 
 
-def test_images_that_are_not_one_scan_are_refused(save, phantom, refused):
+def test_images_that_are_not_one_scan_are_refused(save, phantom, capfd):
     sitk.WriteImage(sitk.Image((8, 8, 2), sitk.sitkVectorUInt8, 3), "colour.nrrd")
     sitk.WriteImage(sitk.Image((8, 8, 2, 3), sitk.sitkInt16), "series.nii")
     save("holes.nii", np.where(phantom.metal, np.nan, phantom.corrupted))
-    refused("several values", "colour.nrrd", "out.nii")
-    refused("4 dimensions", "series.nii", "out.nii")
-    refused("NaN", "holes.nii", "out.nii")
+    refused(capfd, "several values", "colour.nrrd", "out.nii")
+    refused(capfd, "4 dimensions", "series.nii", "out.nii")
+    refused(capfd, "NaN", "holes.nii", "out.nii")
 
 
-def test_shear_is_kept_or_refused(save, refused):
+def test_shear_is_kept(save):
     tilted = save("tilted.nrrd")
     tilted.SetDirection((1, 0, 0, 0, 0.96, 0, 0, 0.28, 1))
     sitk.WriteImage(tilted, "tilted.nrrd")
-    refused("sheared", "tilted.nrrd", "out.nii")
     assert correct("tilted.nrrd", "out.mha") == 0
     assert sitk.ReadImage("out.mha").GetDirection() == pytest.approx(tilted.GetDirection())
 
@@ -214,6 +190,49 @@ def test_an_interruption_while_writing_leaves_everything_as_it_was(stop, save, m
     finally:
         signal.signal(signal.SIGINT, previous)
     assert folder() == before
+
+
+def test_a_header_past_the_limit_is_refused_at_once(save, capfd):
+    Path("huge.nhdr").write_text(
+        "NRRD0004\ntype: short\ndimension: 3\nsizes: 4000 4000 9000\nendian: little\nencoding: raw\ndata file: x.raw\n"
+    )
+    Path("x.raw").touch()
+    save("huge.nii")
+    with open("huge.nii", "r+b") as file:
+        file.seek(42)
+        file.write(np.int16([4000, 4000, 9000]).tobytes())
+    for name in ("huge.nhdr", "huge.nii"):
+        refused(capfd, "past the limit", name, "out.nii")
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"])
+def test_nifti_voxels_agree_with_itk(dtype, save, monkeypatch):
+    monkeypatch.setattr(nifti, "_CHUNK_BYTES", 1000)
+    save("in.nii.gz", np.random.default_rng(0).integers(0, 100, (3, 20, 30)).astype(dtype))
+    scan = read_scan("in.nii.gz")
+    job.write_image(Path("out.nii.gz"), scan.voxels, scan)
+    np.testing.assert_array_equal(scan.voxels, voxels("in.nii.gz"), strict=True)
+    assert gzip.decompress(Path("out.nii.gz").read_bytes()) == gzip.decompress(Path("in.nii.gz").read_bytes())
+
+
+def test_a_nifti_scale_factor_is_applied(save):
+    save("in.nii")
+    with open("in.nii", "r+b") as file:
+        file.seek(112)
+        file.write(np.float32([0.5, -24]).tobytes())
+    np.testing.assert_array_equal(read_scan("in.nii").voxels, voxels("in.nii"), strict=True)
+
+
+def test_a_sagittal_file_on_another_scale_gives_the_axial_result(save, phantom, expected, capsys):
+    sitk.WriteImage(sitk.DICOMOrient(save("in.nrrd", (phantom.corrupted + 1024).astype("u2")), "PIR"), "in.nrrd")
+    for options in ([], ["--calibrate", "24", "1024"]):
+        assert correct("in.nrrd", "out.nrrd", "--overwrite", *options) == 0
+        printed = capsys.readouterr().out
+        assert "calibrated" in printed and "metal in 4 of 5 slices" in printed
+        axial = sitk.GetArrayFromImage(sitk.DICOMOrient(sitk.ReadImage("out.nrrd"), "LPS"))
+        np.testing.assert_array_equal(axial, expected.corrected.clip(-1024) + 1024)
+    assert correct("in.nrrd", "out.nrrd", "--overwrite", "--assume-hu") == 0
+    assert "calibrated" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("suffix", SUFFIXES)

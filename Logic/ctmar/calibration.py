@@ -99,13 +99,12 @@ def _estimate(volume: np.ndarray, highest: float) -> Scale:
         return Scale()
     if values[0] >= 0 and flat_share > 0.85 and len(np.unique(values)) <= 512 and (values % 1 == 0).all():
         raise MarError("The image is made of flat regions, as a label map is. Give the CT scan that it was drawn on.")
-    if values[0] <= -1500:  # Padding, which is not air.
-        values = values[values > values[0]] if values[-1] > values[0] else values
+    values = _without_padding(values, -1500)
     doubt = _doubt(values, highest)
     if volume.dtype.itemsize == 1 or (doubt and values[0] >= 0 and highest <= 255 and (values % 1 == 0).all()):
         raise MarError("The image has 8-bit values, as a windowed picture or a label map has. Give the original CT.")
-    levels = _air_and_tissue(values, highest)
-    if levels is not None and (doubt or _rules_out_hu(*levels)):
+    levels = _air_and_tissue(_without_padding(values, -900), highest)
+    if levels is not None and (doubt or _rules_out_hu(values, *levels)):
         air, tissue = levels
         for offset in _USUAL_OFFSETS:
             if _is_offset(air, tissue, offset):
@@ -133,17 +132,28 @@ def _share(values: np.ndarray, low: np.ndarray | float, high: np.ndarray | float
     return (np.searchsorted(values, high, "right") - np.searchsorted(values, low)) / len(values)
 
 
+def _without_padding(values: np.ndarray, below: float) -> np.ndarray:
+    """Padding is one frequent value that stands alone. Air that is clipped has noise just above it."""
+    for value in np.unique(values[np.linspace(0, len(values) - 1, 100).astype(int)]):
+        same, near = _share(values, value, value), _share(values, value, value + 60)
+        if value <= below and 0.005 < same < 1 and near < 1.05 * same:
+            return values[values != value]
+    return values
+
+
 def _doubt(values: np.ndarray, highest: float) -> str | None:
     """Why no part of a scan in HU would have these values, if there is a reason."""
     low, quartile = np.quantile(values, (0.02, 0.25))
     if values[0] >= 0 and _share(values, 0, 4.5) * len(values) >= 20:
         return "they stop at zero, as in MR and PET"
+    if values[0] >= 0 and _share(values, 0, values[0]) > max(0.005, 20 / len(values)):
+        return f"they stop at {values[0]:.6g}, far above air"
     if low > -200 and _share(values, -1, 1) > 0.3:
         return "most lie at zero, as in MR and PET"
     if highest - values[0] < 30 and (values % 1 != 0).any() and abs(low) < 30:
         return "their range is tiny"
     if len(values) >= _LEAST_FOR_PEAKS:
-        if _share(values, 850, 1200) > 0.6 and _share(values, -200, 250) < 0.03:
+        if _share(values, 850, 1200) > (0.3 if values[0] >= 0 else 0.6) and _share(values, -200, 250) < 0.03:
             return "most lie near 1024"
         if low > 1800 or quartile < -3500:
             return "most lie outside the range of tissues"
@@ -187,10 +197,13 @@ def _is_offset(air: float, tissue: float, offset: float) -> bool:
     return -1060 <= air - offset <= -850 and -140 <= tissue - offset <= 110
 
 
-def _rules_out_hu(air: float, tissue: float) -> bool:
+def _rules_out_hu(values: np.ndarray, air: float, tissue: float) -> bool:
     """Whether two clear peaks are not also a pair of materials in HU."""
-    if -1150 <= air <= -600:  # Air or lung, beside soft tissue or dry bone.
-        return 200 < tissue < 600 or (-550 < tissue < -200 and air < -950)
+    if air >= -1150 and tissue > LEAST_METAL_HU and values[0] < -200:  # The body, beside metal on an extended scale.
+        return False
+    if -1150 <= air <= -600:  # Air or lung, beside soft tissue, contrast or dry bone.
+        shifted = 200 < tissue < 600 or -550 < tissue < -200
+        return shifted and air < -950 and _share(values, -120, 80) < 0.12 * _share(values, tissue - 150, tissue + 150)
     if -250 <= air <= 350:  # Soft tissue or marrow, beside dense bone.
-        return _is_offset(air, tissue, 1024)
+        return _is_offset(air, tissue, 1024) or (air > 100 and values[0] >= 0)
     return True

@@ -11,6 +11,7 @@ from ctmar.errors import MarError
 
 MOST_VOXELS = 2**32
 MOST_SLICE_PIXELS = 4096**2
+OUT_OF_MEMORY = "There is not enough memory for this scan. Close other programs, or crop it around the metal."
 _COLOUR_CHANNELS = 4
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import io
+import os
 import signal
 import sys
-import time
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ctmar import METHODS, MarError, __version__
+from ctmar.checks import OUT_OF_MEMORY
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
 
@@ -40,9 +43,18 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--metal-threshold",
         type=float,
-        metavar="HU",
-        help="take everything from this value up as metal (default: find it automatically)",
+        metavar="VALUE",
+        help="take everything from this value up, on the scan's own scale, as metal (default: find it automatically)",
     )
+    scale = parser.add_mutually_exclusive_group()
+    scale.add_argument(
+        "--calibrate",
+        nargs=2,
+        type=float,
+        metavar=("AIR", "TISSUE"),
+        help="the values of air and soft tissue in a scan that is not in HU (default: from the histogram)",
+    )
+    scale.add_argument("--assume-hu", action="store_true", help="take the values as HU, whatever they look like")
     parser.add_argument("--overwrite", action="store_true", help="replace existing outputs (never an input)")
 
 
@@ -58,17 +70,38 @@ def _parser() -> argparse.ArgumentParser:
     correct = commands.add_parser(
         "correct",
         help="correct one scan",
-        description="Correct one scan. Files are NIfTI (.nii, .nii.gz), NRRD (.nrrd, .nhdr) or MetaImage (.mha, .mhd).",
+        description="Correct one scan: a DICOM folder, NIfTI (.nii, .nii.gz), NRRD (.nrrd, .nhdr) or MetaImage "
+        "(.mha, .mhd).",
     )
-    correct.add_argument("input", type=_path, metavar="INPUT", help="a CT scan in Hounsfield units")
-    correct.add_argument("output", type=_path, metavar="OUTPUT", help="the corrected scan")
+    correct.add_argument("input", type=_path, metavar="INPUT", help="a CT scan: a file, or a folder of DICOM files")
+    correct.add_argument("output", metavar="OUTPUT", help="a file, or a folder or name without extension for DICOM")
+    correct.add_argument("--series", metavar="N", help="the series number or UID, where the folder holds several")
     correct.add_argument("--labels", type=_path, metavar="FILE", help="also write 1 mild artifact, 2 severe, 3 metal")
     correct.add_argument(
         "--attention", type=_path, metavar="FILE", help="also write the artifact's size, from 0 to 1 at 200 HU"
     )
+    correct.add_argument("--report", type=_path, metavar="FILE.html", help="also write a page that shows the result")
     correct.add_argument("--metal", type=_path, metavar="MASK", help="a label map that is non-zero on the metal")
     _add_settings(correct)
     correct.set_defaults(run=_correct)
+
+    batch = commands.add_parser(
+        "batch",
+        help="correct every scan under a folder",
+        description="Correct every scan under a folder, and write summary.csv. Run it again to resume.",
+    )
+    batch.add_argument("input", type=_path, metavar="IN_DIR", help="it is searched with its subfolders")
+    batch.add_argument("output", type=_path, metavar="OUT_DIR", help="it mirrors the layout of IN_DIR")
+    batch.add_argument(
+        "--format", choices=("dicom", "nii.gz", "nii", "nrrd", "mha"), help="of the outputs (default: each input's own)"
+    )
+    for extra in ("labels", "attention", "report"):
+        batch.add_argument(
+            f"--{extra}", dest="extras", action="append_const", const=extra, help=f"also write each scan's {extra}"
+        )
+    batch.add_argument("--cluster", "--dask", metavar="ADDRESS", help="run on your Dask scheduler, with shared storage")
+    _add_settings(batch)
+    batch.set_defaults(run=_batch)
 
     demo = commands.add_parser(
         "demo",
@@ -87,23 +120,52 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The fields of a `Job` that `_add_settings` has options for."""
+    names = ("method", "weights", "device", "metal_threshold", "overwrite")
+    calibrate = tuple(arguments.calibrate) if arguments.calibrate else not arguments.assume_hu
+    return {"calibrate": calibrate, **{name: getattr(arguments, name) for name in names}}
+
+
 def _correct(arguments: argparse.Namespace) -> None:
     from ctmar.files.job import Job
     from ctmar.progress_bar import progress_bar
 
     if arguments.metal is not None and arguments.metal_threshold is not None:
         raise MarError("--metal and --metal-threshold both say where the metal is. Give only one.")
-    started = time.perf_counter()
-    job = Job(**{name: value for name, value in vars(arguments).items() if name != "run"})
-    with progress_bar(job.method) as progress:
-        result = job.run(progress)
-    for note in result.notes:
-        print(note)
-    has_metal = result.metal.any(axis=(-2, -1))
-    print(
-        f"Wrote {', '.join(map(str, job.outputs))} in {time.perf_counter() - started:.1f} s "
-        f"({result.method} on {result.device}, metal in {has_metal.sum()} of {has_metal.size} slices)."
+    job = Job(
+        arguments.input,
+        _path(arguments.output),
+        dicom_output=arguments.output.endswith(("/", os.sep)),
+        **{name: getattr(arguments, name) for name in ("labels", "attention", "report", "metal", "series")},
+        **_settings(arguments),
     )
+    with progress_bar(job.method) as progress:
+        outcome = job.run(progress)
+    for note in outcome.notes:
+        print(note)
+    print(
+        f"Wrote {', '.join(map(str, job.outputs))} in {outcome.seconds:.1f} s "
+        f"({outcome.method} on {outcome.device}, metal in {outcome.metal_slices} of {outcome.slices} slices)."
+    )
+
+
+def _batch(arguments: argparse.Namespace) -> None:
+    from ctmar.batch.journal import SUMMARY, Record
+    from ctmar.batch.run import run_batch
+    from ctmar.files.job import Job
+
+    def announce(row: Record, count: int, total: int) -> None:
+        print(f"[{count}/{total}] {row['input']}: {row['status']}. {row['message']}".rstrip(), flush=True)
+
+    form = arguments.format if arguments.format in (None, "dicom") else f".{arguments.format}"
+    settings = Job(arguments.input, arguments.output, **_settings(arguments))
+    rows = run_batch(settings, form, arguments.extras or (), arguments.cluster, announce)
+    counts = Counter(row["status"] for row in rows)
+    summary = arguments.output / SUMMARY
+    print(f"Wrote {summary}: {', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}.")
+    if counts["failed"]:
+        raise MarError(f"{counts['failed']} of {len(rows)} scans failed. {summary} gives each cause.")
 
 
 def _demo(arguments: argparse.Namespace) -> None:
@@ -120,6 +182,8 @@ def _fail(message: str) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A console may lack the letters of a path.
     # Being told to stop unwinds like Ctrl-C, which removes half-written files.
     previous_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -127,7 +191,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MarError, OSError) as error:
         return _fail(str(error))
     except MemoryError:
-        return _fail("There is not enough memory for this scan. Close other programs, or crop it around the metal.")
+        return _fail(OUT_OF_MEMORY)
     except KeyboardInterrupt:
         print("ctmar: interrupted.", file=sys.stderr)
         return INTERRUPTED

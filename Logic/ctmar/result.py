@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +14,8 @@ from ctmar.errors import MarError
 FULL_ATTENTION_HU = 200.0
 MILD_HU, SEVERE_HU = 30.0, 100.0
 MILD, SEVERE, METAL = 1, 2, 3
+_BLOCK_VOXELS = 512 * 512  # Its temporaries stay in the cache.
+_MOST_WORKERS = 4
 
 
 def cast_like(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -28,12 +32,38 @@ def blend(
     """The full correction where attention exceeds `threshold`, and the share `tau` of it elsewhere."""
     if not (0 <= threshold <= 1 and 0 <= tau <= 1):
         raise MarError(f"The threshold ({threshold}) and tau ({tau}) must lie between 0 and 1.")
-    blended = corrected.copy()
-    if tau < 1:
-        for before, after, size in zip(*(np.atleast_3d(part) for part in (original, blended, attention))):
-            partial = (size <= threshold) & (before != after)
-            start = before[partial].astype(np.float64)
-            after[partial] = cast_like(start + tau * (after[partial] - start), after.dtype)
+    if tau == 1 or corrected.size == 0:
+        return corrected.copy()
+    blended = np.empty(corrected.shape, corrected.dtype)
+    exact = np.promote_types(corrected.dtype, np.float32)
+    step = max(1, _BLOCK_VOXELS // corrected[0].size)
+
+    def fill(starts: range) -> None:
+        for start in starts:
+            before, after, size, target = (
+                part[start : start + step] for part in (original, corrected, attention, blended)
+            )
+            target[...] = after
+            if not np.array_equal(before, after):
+                mixed = np.subtract(after, before, dtype=exact)
+                mixed *= tau
+                mixed += before
+                if target.dtype.kind != "f":
+                    np.rint(mixed, out=mixed)
+                np.copyto(target, mixed, "unsafe", where=(size <= threshold) & (before != after))
+
+    starts = range(0, len(corrected), step)
+    workers = min(os.cpu_count() or 1, _MOST_WORKERS, len(starts) // 8)
+    if workers <= 1:
+        fill(starts)
+    else:
+        with ThreadPoolExecutor(workers) as pool:
+            list(
+                pool.map(
+                    fill,
+                    (starts[n * len(starts) // workers : (n + 1) * len(starts) // workers] for n in range(workers)),
+                )
+            )
     return blended
 
 

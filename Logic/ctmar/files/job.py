@@ -1,15 +1,33 @@
-"""One scan, from its file to its outputs."""
+"""One scan, from its files to its outputs."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ctmar.api import METHODS, Progress, correct
-from ctmar.files.images import check_fits, files_of, read_image, write_image
+from ctmar.calibration import Calibrate
+from ctmar.errors import MarError
+from ctmar.files import Scan, read_scan
+from ctmar.files.images import NIFTI, SUFFIXES, check_fits, files_of, suffix_of, write_image
 from ctmar.files.outputs import check_outputs, staged_outputs
+from ctmar.files.regrid import Grid, is_even
 from ctmar.files.scan import mask_on_grid
+from ctmar.orientation import Orientation
 from ctmar.result import Result
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What a job did. It holds no voxels and no identifiers."""
+
+    method: str
+    device: str
+    slices: int
+    metal_slices: int
+    seconds: float
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -20,49 +38,118 @@ class Job:
     output: Path
     labels: Path | None = None
     attention: Path | None = None
+    report: Path | None = None
     metal: Path | None = None
+    series: str | None = None
+    dicom_files: tuple[Path, ...] = ()
+    """The files of the series, where they are already known. `input` is then not searched."""
+    stack: int = 0
+    """Which stack of `dicom_files`, since one multi-frame file may hold several."""
+    dicom_output: bool = False
+    """Write DICOM even if the name of `output` has a dot in it."""
     method: str = METHODS[0]
     weights: Path | None = None
     device: str = "auto"
     metal_threshold: float | None = None
+    calibrate: Calibrate = True
     overwrite: bool = False
 
     @property
     def outputs(self) -> list[Path]:
-        return [path for path in (self.output, self.labels, self.attention) if path is not None]
+        return [path for path in (self.output, self.labels, self.attention, self.report) if path is not None]
 
-    def run(self, progress: Progress | None = None) -> Result:
+    @property
+    def writes_dicom(self) -> bool:
+        named = self.output.name.lower().endswith(SUFFIXES)
+        return self.dicom_output or (not named and (self.output.is_dir() or not self.output.suffix))
+
+    def run(self, progress: Progress | None = None) -> Outcome:
         """Correct the scan and write the outputs. Whatever can be refused is refused before the correction starts."""
-        to_write = [file for path in self.outputs for file in files_of(path)]
+        started = time.perf_counter()
+        volumes = {"corrected": self.output, "labels": self.labels, "attention": self.attention}
+        images = {part: path for part, path in volumes.items() if path}
+        if self.writes_dicom:
+            del images["corrected"]
         inputs = [path for path in (self.input, self.metal, self.weights) if path is not None]
-        check_outputs(to_write, inputs, self.overwrite)
-        scan = read_image(self.input)
+        self._check_outputs(list(images.values()), inputs)
+        scan = self._read()
         inputs += scan.sources
         metal = None
         if self.metal is not None:
-            mask = read_image(self.metal)
+            mask = read_scan(self.metal)
             inputs += mask.sources
             metal = mask_on_grid(mask, scan)
             del mask
-        check_outputs(to_write, inputs, self.overwrite)
-        for path in self.outputs:
-            check_fits(path, scan)
+        self._check_outputs(list(images.values()), inputs)
+        self._check_formats(list(images.values()), scan)
+        grids = {part: Grid(scan, shear=suffix_of(path) not in NIFTI) for part, path in images.items()}
 
         result = correct(
             scan.voxels,
             scan.spacing_zyx,
             self.method,
+            direction=scan.direction_zyx,
             weights=self.weights,
             device=self.device,
             metal=metal,
             metal_threshold=self.metal_threshold,
+            calibrate=self.calibrate,
             progress=progress,
         )
+        notes = [*result.notes, *dict.fromkeys(note for grid in grids.values() for note in grid.notes)]
 
         with staged_outputs(inputs, self.overwrite) as stage:
-            write_image(stage(self.output), result.corrected, scan)
-            if self.labels is not None:
-                write_image(stage(self.labels), result.labels, scan)
-            if self.attention is not None:
-                write_image(stage(self.attention), result.attention, scan)
-        return result
+            if self.writes_dicom:
+                notes += _write_dicom(stage(self.output), result, scan)
+            for part, path in images.items():
+                write_image(stage(path), grids[part].place(getattr(result, part), part == "labels"), grids[part].target)
+            if self.report is not None:
+                page = self._page(replace(result, notes=tuple(notes)), scan, time.perf_counter() - started)
+                stage(self.report).write_text(page, encoding="utf-8")
+        has_metal = Orientation.of(scan.direction_zyx).view(result.metal).any(axis=(1, 2))
+        seconds = time.perf_counter() - started
+        return Outcome(result.method, result.device, len(has_metal), int(has_metal.sum()), seconds, tuple(notes))
+
+    def _read(self) -> Scan:
+        if not self.dicom_files:
+            return read_scan(self.input, self.series)
+        from ctmar.files.dicom_read import read_series
+        from ctmar.files.dicom_series import only_series
+
+        return read_series(only_series(self.dicom_files, self.stack))
+
+    def _check_outputs(self, images: list[Path], inputs: list[Path]) -> None:
+        if self.report is not None and self.report.suffix.lower() not in (".html", ".htm"):
+            raise MarError(f"The report is a web page, but {self.report} is not named as one. End its name in .html.")
+        folders = [self.output] if self.writes_dicom else []
+        files = [*(file for path in images for file in files_of(path)), *filter(None, [self.report])]
+        check_outputs(folders + files, inputs, self.overwrite, folders)
+
+    def _check_formats(self, images: list[Path], scan: Scan) -> None:
+        for path in images:
+            check_fits(path, scan)
+        if self.writes_dicom and scan.series is None:
+            from ctmar.files.dicom_export import check_planar
+
+            check_planar(scan.steps)
+        if self.report is not None and scan.has_text:
+            raise MarError("The series has text burnt into its pixels, which may name the patient. Leave out --report.")
+
+    def _page(self, result: Result, scan: Scan, seconds: float) -> str:
+        from ctmar.report import report_page
+
+        metal = "from a mask" if self.metal else "found automatically"
+        if self.metal_threshold is not None:
+            metal = f"every value from {self.metal_threshold:g} up"
+        settings = {"Metal": metal, "Time": f"{seconds:.1f} s, with reading and writing"}
+        return report_page(result, scan.spacing_zyx, scan.direction_zyx, settings)
+
+
+def _write_dicom(folder: Path, result: Result, scan: Scan) -> list[str]:
+    from ctmar.files.dicom_export import NO_PATIENT, write_series
+
+    volume = result.corrected.reshape(-1, *result.corrected.shape[-2:])
+    write_series(folder, volume, scan.series, scan.steps, (*scan.origin, 0.0)[:3], result.method)
+    if scan.series is None:
+        return [NO_PATIENT]
+    return [] if is_even(scan) else ["Slices are missing or unevenly spaced. Each keeps its own position."]

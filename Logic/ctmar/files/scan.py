@@ -5,10 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ctmar.errors import MarError
+
+if TYPE_CHECKING:
+    from ctmar.files.dicom_series import Series
 
 GRID_TOLERANCE_VOXELS = 0.05
 
@@ -23,10 +27,24 @@ class Scan:
     direction: tuple[float, ...]
     sources: tuple[Path, ...]
     """Every file that it was read from, the one that the user named first."""
+    series: Series | None = None
+    """The DICOM slices, with their exact positions. Where their gaps are uneven, `spacing` has the mean."""
+    has_text: bool = False
+    """Whether the header says that text is burnt into the pixels."""
 
     @property
     def spacing_zyx(self) -> tuple[float, ...]:
         return (*self.spacing, 1.0)[2::-1]
+
+    @property
+    def steps(self) -> np.ndarray:
+        """Column j is the move in mm, in LPS, of one voxel along axis j of (slices, rows, columns)."""
+        return self.index_to_patient[:3, 2::-1]
+
+    @property
+    def direction_zyx(self) -> np.ndarray:
+        """The `direction` of `ctmar.correct`, as `spacing_zyx` is its `spacing`."""
+        return self.steps / self.spacing_zyx
 
     @property
     def axes(self) -> np.ndarray:
