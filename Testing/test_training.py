@@ -17,7 +17,7 @@ from ctmar.engine import Engine
 from ctmar.phantom import make_phantom
 from ctmar.planes import Planes
 from training import findings, quality
-from training.cases import Batch, simulate_folder
+from training.cases import Batch
 from training.optimisers import _orthogonalised
 from training.pool import CasePool
 from training.recipe import read_recipe
@@ -27,28 +27,9 @@ from training.simulator.chance import Chance
 from training.simulator.fan import Fan, Paths
 from training.simulator.physics import Beam
 from training.simulator.scenes import SCENES
-from training.simulator.settings import Settings
 from training.simulator.slices import Pair, simulate
 from training.trainer import Trainer
-
-SMALL = Settings(sizes={128: 1}, pixel_mm=(1.0, 3.0))
-QUICK = ["crop=32", "batch=2", "pool_gigabytes=0.01", "validation_crops=4", "minutes=60"]
-TINY_UNET = ["model.settings={widths=[8,8,8],depths=[1,1,1]}"]
-
-
-@pytest.fixture(scope="module")
-def clean(tmp_path_factory):
-    folder, phantom = tmp_path_factory.mktemp("clean"), make_phantom(size=128)
-    hu = np.where(ndimage.binary_dilation(phantom.metal, np.ones((1, 5, 5))), 300, phantom.clean).clip(None, 1800)
-    np.savez(folder / "phantom.npz", hu=hu, spacing=phantom.spacing)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def cases(clean, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cases")
-    simulate_folder(clean, folder, 6, SMALL)
-    return folder
+from training_data import QUICK, SMALL, TINY_UNET
 
 
 def test_fan_beam_round_trip_returns_the_image():

@@ -82,7 +82,13 @@ def _simulate_one(index: int) -> None:
 
 
 def simulate_folder(
-    clean: Path, folder: Path, count: int, settings: Settings, seed: int = 0, workers: int = 1, keep: int | None = None
+    clean: Path | list[Path],
+    folder: Path,
+    count: int,
+    settings: Settings,
+    seed: int = 0,
+    workers: int = 1,
+    keep: int | None = None,
 ) -> None:
     """Write `count` cases, each a function of the seed and its number alone. Those already there are skipped.
 

@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ctmar.errors import MarError
 from ctmar.model import Prediction
 from ctmar.planes import Planes
+from ctmar.scalings import WATER_PER_CM
 from training.cases import Batch
+from training.perceptual import lpips_network
+from training.team import team_mean
 
 BONE_HU = 250.0
 
@@ -56,16 +60,71 @@ def _normalised(images: Tensor) -> Tensor:
     return (images - low) / (high - low + 1e-8)
 
 
-def alignment(prediction: Prediction, batch: Batch) -> Tensor:
-    """GraphMAR's: attention against the density graph, at a quarter size, over samples with several implants."""
+def _quartered(prediction: Prediction, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention and density at a quarter size, and weights that average over the samples with several implants."""
     assert prediction.attention is not None
     density = Planes.of(batch.stack).geometry.density
     predicted, target = (_normalised(functional.avg_pool2d(image, 4)) for image in (prediction.attention, density))
     eligible = (target.amax((1, 2, 3)) > 0).float()
-    return ((predicted - target) ** 2).mean((1, 2, 3)) * eligible / eligible.mean().clamp_min(1e-6)
+    return predicted, target, eligible / team_mean(eligible.mean()).clamp_min(1e-6)
 
 
-TERMS: dict[str, Term] = {term.__name__: term for term in (restoration, attention, alignment)}
+def alignment(prediction: Prediction, batch: Batch) -> Tensor:
+    """GraphMAR's: the squared distance of the attention from the density graph."""
+    predicted, target, weight = _quartered(prediction, batch)
+    return ((predicted - target) ** 2).mean((1, 2, 3)) * weight
+
+
+def alignment_kl(prediction: Prediction, batch: Batch) -> Tensor:
+    """Its ablation: the same two maps as distributions over the pixels, and their Kullback-Leibler divergence."""
+    *maps, weight = _quartered(prediction, batch)
+    predicted, target = (functional.normalize(image.flatten(1) + 1e-6, 1) for image in maps)
+    return (target * (target.log() - predicted.log())).sum(1) * weight
+
+
+def _scanned(batch: Batch) -> Tensor:
+    """The papers' losses count every pixel of the scan alike, those under the metal too."""
+    return ((batch.weight > 0) | Planes.of(batch.stack).metal).float()
+
+
+def l1(prediction: Prediction, batch: Batch) -> Tensor:
+    """GraphMAR's, with -1024 to 3072 HU as 0 to 1."""
+    return _mean((prediction.hu - batch.clean.clamp(-1024, 3072)).abs() / 4096, _scanned(batch))
+
+
+def intermediate(prediction: Prediction, batch: Batch) -> Tensor:
+    """DuDoNet++'s: the same for the slice that its sinogram network gives, outside the metal."""
+    assert prediction.intermediate is not None
+    return _mean((prediction.intermediate - batch.clean).abs() / 4096, (batch.weight > 0).float())
+
+
+def pseudo_huber(prediction: Prediction, batch: Batch) -> Tensor:
+    """MARMamba's, for each pixel's error in attenuation, as in the released code."""
+    error = (prediction.hu - batch.clean) * (WATER_PER_CM / 1000)
+    return _mean(torch.sqrt(error * error + 0.03**2) - 0.03, _scanned(batch))
+
+
+def lpips(prediction: Prediction, batch: Batch) -> Tensor:
+    """MARMamba's. The released code passes attenuation as it is, not mapped to the range that LPIPS expects."""
+    output = torch.where(_scanned(batch) > 0, prediction.hu, batch.clean)
+    images = (WATER_PER_CM * (1 + hu / 1000).expand(-1, 3, -1, -1) for hu in (output, batch.clean))
+    return lpips_network(output.device)(*images).flatten()
+
+
+TERMS: dict[str, Term] = {
+    term.__name__: term
+    for term in (restoration, attention, alignment, alignment_kl, l1, intermediate, pseudo_huber, lpips)
+}
+
+
+def check_terms(weights: Mapping[str, float], scaling: str, device: torch.device) -> None:
+    """Refuse, before any case is read, a loss that cannot be computed."""
+    for name in weights.keys() - TERMS.keys():
+        raise MarError(f"There is no loss term {name!r}. Choose from {', '.join(TERMS)}.")
+    if "intermediate" in weights and scaling != "dual":
+        raise MarError("Only DuDoNet++ has an intermediate slice. Set loss.intermediate = 0.")
+    if "lpips" in weights:
+        lpips_network(device)
 
 
 def total_loss(weights: Mapping[str, float], prediction: Prediction, batch: Batch) -> Tensor:

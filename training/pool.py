@@ -79,12 +79,12 @@ class CasePool:
         if not self.held:
             self.fill()
 
-    def draw(self, random: np.random.Generator, count: int) -> Tensor:
+    def draw(self, random: np.random.Generator, count: int, near_metal: float = 0.65) -> Tensor:
         """(count, DRAW_SIZE) numbers that describe random crops; `crops` cuts them out."""
         places = np.array([self.held[index][:3] for index in random.integers(len(self.held), size=count)])
         points = np.floor(random.random((count, 2)) * places[:, 1:])
         # Most of the error, and the bone that users want, lies near the metal.
-        pull = np.where(random.random((count, 1)) < 0.65, 1.0, 0.0)
+        pull = np.where(random.random((count, 1)) < near_metal, 1.0, 0.0)
         jitter, turns = random.uniform(-0.35, 0.35, (count, 2)), random.integers(2, size=(count, 3))
         return torch.from_numpy(np.hstack([places, points, pull, jitter, turns]))
 

@@ -13,6 +13,7 @@ from training.losses import total_loss
 from training.optimisers import build_optimisers
 from training.pool import DRAW_SIZE, CasePool
 from training.recipe import Recipe
+from training.team import Team
 
 _STEPS_BEFORE_CAPTURE = 3
 
@@ -20,15 +21,19 @@ _STEPS_BEFORE_CAPTURE = 3
 class Step:
     """Small networks spend a GPU step launching kernels, so a compiled step is captured once and then replayed."""
 
-    def __init__(self, model: Model, recipe: Recipe, pool: CasePool) -> None:
+    def __init__(self, model: Model, recipe: Recipe, pool: CasePool, team: Team | None = None) -> None:
         self.model, self.recipe, self.pool = model, recipe, pool
+        self.processes = team.size if team else 1
+        self.forward = team.join(model) if team else model
         device = pool.pixels.device
         self.precision = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+        if recipe.precision != "auto":
+            self.precision = getattr(torch, recipe.precision)
         self.rate = torch.zeros((), device=device)
-        self.draws = torch.zeros(recipe.batch, DRAW_SIZE, dtype=torch.float64, device=device)
+        self.draws = torch.zeros(recipe.batch // self.processes, DRAW_SIZE, dtype=torch.float64, device=device)
         self.optimisers = build_optimisers(model, recipe.optimiser, self.rate)
         self.loss_of = functools.partial(total_loss, recipe.loss)
-        self.compiled = recipe.compile and device.type == "cuda"
+        self.compiled = recipe.compile and device.type == "cuda" and self.processes == 1
         self.graph: torch.cuda.CUDAGraph | None = None
         self.taken = 0
         if self.compiled:
@@ -70,9 +75,13 @@ class Step:
     def _run(self) -> Tensor:
         self.model.zero_grad()
         batch = Batch.of(self.pool.crops(self.draws, self.recipe.crop))
-        loss = self.loss_of(self.model(batch.stack, self.precision), batch)
+        prediction = self.forward(batch.stack, self.precision)
+        loss = self.loss_of(prediction, batch)
+        if self.processes > 1 and prediction.attention is not None:
+            loss = loss + 0 * prediction.attention.mean()  # The processes wait for a gradient of every weight.
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimiser.clip)
+        if self.recipe.optimiser.clip:
+            torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.recipe.optimiser.clip)
         for optimiser in self.optimisers:
             optimiser.step()
         return loss.detach()

@@ -8,8 +8,10 @@ import json
 import math
 import os
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,14 +19,14 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 from ctmar import weights
-from ctmar.devices import choose_device
 from ctmar.errors import MarError
 from ctmar.model import Model
 from training import losses
 from training.cases import Batch
 from training.pool import CasePool
-from training.recipe import Recipe
+from training.recipe import Recipe, recipe_from
 from training.step import Step
+from training.team import Team, team_mean
 
 CHECKPOINT_VERSION = 1
 CHECKPOINT_SECONDS = 120
@@ -47,15 +49,55 @@ def new_model(recipe: Recipe, start: Path | None = None) -> Model:
         if model.spec != recipe.model:
             raise MarError(f"{start.name} holds {model.spec}, but the recipe trains {recipe.model}. Make them agree.")
         return model
-    model = Model(recipe.model)
+    try:
+        model = Model(recipe.model)
+    except TypeError as error:
+        raise MarError(f"The recipe's model cannot be built: {error}. See docs/training.md.") from error
     if recipe.model.scaling != "attenuation":
         for parameter in model.network.head.parameters():
             torch.nn.init.zeros_(parameter)
     return model
 
 
+def train(
+    recipe: Recipe, cases: Path, validation: Path, folder: Path, device: str = "auto", start: Path | None = None
+) -> None:
+    """Run, or resume, every phase. The last writes into `folder`, and each earlier one into a folder below it."""
+    team, phases, earlier = Team(device), recipe.phases(), None
+    for number, phase in enumerate(phases, 1):
+        place = folder if number == len(phases) else folder / f"phase-{number}"
+        if not is_finished(phase, place):
+            Trainer(phase, cases, validation, place, team, start, earlier).run()
+        earlier = place
+    team.disband()
+
+
+def _done(recipe: Recipe, standing: Standing) -> float:
+    by_clock = standing.seconds / (60 * recipe.minutes) if recipe.minutes else 0.0
+    return min(1.0, max(standing.step / recipe.steps, by_clock))
+
+
+def is_finished(recipe: Recipe, folder: Path) -> bool:
+    if not (folder / "checkpoint.pt").exists():
+        return False
+    return _done(recipe, Standing(**_read_checkpoint(folder, recipe)["standing"])) >= 1
+
+
+def _read_checkpoint(folder: Path, recipe: Recipe | None = None, device: torch.device | str = "cpu") -> dict[str, Any]:
+    state = torch.load(folder / "checkpoint.pt", device, weights_only=True)
+    if state["format_version"] > CHECKPOINT_VERSION:
+        raise MarError(f"The checkpoint in {folder} is from a newer release. Update this checkout.")
+    if recipe and recipe_from(json.loads(state["recipe"])) != recipe_from(json.loads(_as_text(recipe))):
+        raise MarError(f"{folder} holds a run of another recipe. Choose a new folder, and --start to go on.")
+    return state
+
+
+def _as_text(recipe: Recipe) -> str:
+    return json.dumps(dataclasses.asdict(recipe), sort_keys=True)
+
+
 class Trainer:
-    """Writes `best.safetensors`, `last.safetensors`, `checkpoint.pt` and TensorBoard logs into its folder."""
+    """One phase. It writes `best.safetensors`, `last.safetensors`, `checkpoint.pt` and TensorBoard logs."""
 
     def __init__(
         self,
@@ -63,16 +105,22 @@ class Trainer:
         cases: Path,
         validation: Path,
         folder: Path,
-        device: str = "auto",
+        device: str | Team = "auto",
         start: Path | None = None,
+        earlier_phase: Path | None = None,
     ) -> None:
         self.recipe, self.folder = recipe, folder
-        self.device, _ = choose_device(device)
+        self.team = Team(device) if isinstance(device, str) else device
+        self.device = self.team.device
+        self.team.share(torch.empty(recipe.batch))
+        losses.check_terms(recipe.loss, recipe.model.scaling, self.device)
         self.model = new_model(recipe, start).to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        if earlier_phase:
+            self.model.load_state_dict(_read_checkpoint(earlier_phase)["model"])
         self.judged = copy.deepcopy(self.model).eval()  # Stays uncompiled.
-        self.validation = self._validation_crops(validation)
+        self.validation = self._validation_crops(validation) if self.team.leads else []
         self.pool = CasePool(cases, recipe.pool_gigabytes, self.device)
-        self.step = Step(self.model, recipe, self.pool)
+        self.step = Step(self.model, recipe, self.pool, self.team)
         self.standing = Standing()
         if (folder / "checkpoint.pt").exists():
             self._resume()
@@ -82,34 +130,58 @@ class Trainer:
 
     @property
     def done(self) -> float:
-        by_clock = self.standing.seconds / (60 * self.recipe.minutes) if self.recipe.minutes else 0.0
-        return min(1.0, max(self.standing.step / self.recipe.steps, by_clock))
+        return _done(self.recipe, self.standing)
 
-    def run(self) -> None:
-        recipe, standing = self.recipe, self.standing
+    def run(self, judge_start: bool = False) -> None:
+        """With `judge_start`, the starting weights compete for `best.safetensors` too."""
+        recipe, standing, team = self.recipe, self.standing, self.team
         saved = clock = time.monotonic()
-        bar = tqdm(desc="Training", total=recipe.steps, initial=standing.step, unit="step", mininterval=2)
-        with bar, SummaryWriter(str(self.folder), purge_step=standing.step) as log:
+        bar = tqdm(
+            desc="Training",
+            total=recipe.steps,
+            initial=standing.step,
+            unit="step",
+            mininterval=2,
+            disable=not team.leads,
+        )
+        with bar, SummaryWriter(str(self.folder), purge_step=standing.step) if team.leads else nullcontext() as log:
+            if log and judge_start and standing.step == 0:
+                self._validate(log)
             while self.done < 1:
                 warm = self.step.warm
-                draws = self.pool.draw(np.random.default_rng([recipe.seed, standing.step]), recipe.batch)
-                loss = self.step(draws, recipe.optimiser.rate_at(self.done))
+                loss = self._take_step()
                 standing.step += 1
                 if standing.step % _LOG_STEPS == 0:
+                    loss = team_mean(loss)
                     if not loss.isfinite():
                         raise MarError(f"The loss is not finite at step {standing.step}. Lower optimiser.rate.")
-                    log.add_scalar("train/loss", float(loss), standing.step)
-                    log.add_scalar("train/rate", float(self.step.rate), standing.step)
+                    if log:
+                        log.add_scalar("train/loss", float(loss), standing.step)
+                        log.add_scalar("train/rate", float(self.step.rate), standing.step)
                     self.pool.refresh(4 * _LOG_STEPS)
                 now = time.monotonic()
                 standing.seconds, clock = standing.seconds + (now - clock) * warm, now
+                if team.size > 1 and recipe.minutes:  # One clock for all, or their rates and last steps would differ.
+                    standing.seconds = float(team_mean(torch.tensor(standing.seconds, device=self.device)))
                 bar.update()
+                if not log:
+                    continue
                 due = self.done * recipe.validations >= standing.validations + 1
                 if due:
                     self._validate(log)
                 if due or now - saved > CHECKPOINT_SECONDS:
                     self._checkpoint()
                     saved = now
+        team.wait()
+
+    def _take_step(self) -> torch.Tensor:
+        """Every process draws the whole batch and takes its share, so that their number does not change the run."""
+        recipe, step = self.recipe, self.standing.step
+        random = np.random.default_rng([recipe.seed, step])
+        draws = self.pool.draw(random, recipe.batch, recipe.near_metal)
+        if not self.step.compiled:  # A resumed run then drops the same paths as an unbroken one.
+            torch.manual_seed(int(random.integers(2**31)) + self.team.rank)
+        return self.step(self.team.share(draws), recipe.optimiser.rate_at(self.done, step))
 
     def _validation_crops(self, folder: Path) -> list[torch.Tensor]:
         pool = CasePool(folder, min(1.0, self.recipe.pool_gigabytes), self.device)
@@ -136,13 +208,10 @@ class Trainer:
             weights.save(self.judged, self.folder / f"{name}.safetensors", validation_loss=loss, **record)
         standing.best = min(loss, standing.best)
 
-    def _recipe_text(self) -> str:
-        return json.dumps(dataclasses.asdict(self.recipe), sort_keys=True)
-
     def _checkpoint(self) -> None:
         state = {
             "format_version": CHECKPOINT_VERSION,
-            "recipe": self._recipe_text(),
+            "recipe": _as_text(self.recipe),
             "standing": dataclasses.asdict(self.standing),
             "model": self.model.state_dict(),
             "optimisers": [optimiser.state_dict() for optimiser in self.step.optimisers],
@@ -152,11 +221,7 @@ class Trainer:
         os.replace(self.folder / "checkpoint.partial", self.folder / "checkpoint.pt")
 
     def _resume(self) -> None:
-        state = torch.load(self.folder / "checkpoint.pt", self.device, weights_only=True)
-        if state["format_version"] > CHECKPOINT_VERSION:
-            raise MarError(f"The checkpoint in {self.folder} is from a newer release. Update this checkout.")
-        if state["recipe"] != self._recipe_text():
-            raise MarError(f"{self.folder} holds a run of another recipe. Choose a new folder, and --start to go on.")
+        state = _read_checkpoint(self.folder, self.recipe, self.device)
         self.standing = Standing(**state["standing"])
         self.model.load_state_dict(state["model"])
         self.step.restore(state["optimisers"])

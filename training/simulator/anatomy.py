@@ -16,8 +16,8 @@ from ctmar.field import find_padding
 from ctmar.metal import CORE_HU
 from training.simulator.chance import Chance
 from training.simulator.settings import Settings
+from training.volumes import find_volumes, read_volume
 
-VOLUME_SUFFIXES = (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".npz")
 MOST_SLICES = 64  # Per volume: neighbouring thin slices add memory and little variety.
 OVERVIEW = 160
 
@@ -31,31 +31,21 @@ class Source:
     bone_share: float
 
 
-def _read_volume(path: Path) -> tuple[np.ndarray, float]:
-    """Axial slices with the front at the top, and their pixel size."""
-    if path.suffix == ".npz":
-        with np.load(path) as arrays:
-            return arrays["hu"], float(arrays["spacing"][-1])
-    import SimpleITK as sitk
-
-    image = sitk.DICOMOrient(sitk.ReadImage(path), "LPS")
-    return sitk.GetArrayFromImage(image), image.GetSpacing()[0]
-
-
-def read_sources(folder: Path) -> list[Source]:
-    """The slices of every volume below a folder, less those with metal or without a body."""
+def read_sources(clean: Path | list[Path]) -> list[Source]:
+    """The slices of the given volumes, or of all below a folder, less those with metal or without a body."""
     sources = []
-    for path in sorted(path for path in folder.rglob("*") if path.name.endswith(VOLUME_SUFFIXES)):
-        volume, pixel_mm = _read_volume(path)
+    for path in find_volumes(clean) if isinstance(clean, Path) else clean:
+        volume, (*_, pixel_mm) = read_volume(path)
         volume = volume[:: math.ceil(len(volume) / MOST_SLICES)]
         for hu in volume:
             body = np.count_nonzero(hu > -500)
             if body > 1000 and np.count_nonzero(hu >= CORE_HU) < 3:
-                clean = np.where(find_padding(hu), -1000, hu).clip(-1024, 3071).astype(np.int16)
+                tissue = np.where(find_padding(hu), -1000, hu).clip(-1024, 3071).astype(np.int16)
                 bone_share = np.count_nonzero(hu > 250) / body
-                sources.append(Source(clean, pixel_mm, len(volume) ** -0.4, body * pixel_mm**2 / 100, bone_share))
+                sources.append(Source(tissue, pixel_mm, len(volume) ** -0.4, body * pixel_mm**2 / 100, bone_share))
     if not sources:
-        raise MarError(f"{folder} holds no metal-free CT slices. Give a folder of NIfTI, NRRD or MetaImage volumes.")
+        where = clean if isinstance(clean, Path) else "A part of the scans"
+        raise MarError(f"{where} holds no metal-free CT slices. Give DICOM, NIfTI, NRRD or MetaImage volumes in HU.")
     return sources
 
 

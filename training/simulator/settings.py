@@ -50,7 +50,7 @@ class Settings:
     scatter: Range = (1e-5, 3e-2)
     """Scatter as a share of what the same ray carries without metal."""
     views: Range = (400, 1500)
-    """Per turn."""
+    """Per turn, at 512 pixels. Smaller slices get fewer, by the square root."""
     source_distance: Range = (0.95, 4.0)
     """From the centre, in image widths."""
     bin_pixels: Range = (0.65, 1.6)
@@ -63,4 +63,42 @@ class Settings:
     """Values cut off at 12 bits."""
 
 
-PRESETS = {"varied": Settings()}
+def _published(size: int, pixel_mm: float, body_scale: float, bin_pixels: float) -> Settings:
+    """Zhang and Yu's simulation: titanium, 120 kVp, and 640 views from 1075 pixels away. The outlines are ours."""
+
+    def fixed(value: float) -> Range:
+        return value, value
+
+    return Settings(
+        sizes={size: 1},
+        pixel_mm=fixed(pixel_mm / body_scale),
+        small_field=0,
+        augment=0,
+        shrunken=1,
+        body_scale=fixed(body_scale),
+        scenes={"blobs": 1},
+        second_scene=0,
+        metals={"titanium": 1},
+        partial_volume=0,
+        faint=0,
+        kvp={120: 1},
+        filter_mm=fixed(2.5),  # A mean of 55 keV.
+        photons=fixed(2e7),
+        electronic_noise=fixed(1e-3),
+        scatter=fixed(1e-6),
+        views=fixed(640 * (512 / size) ** 0.5),
+        source_distance=fixed(1075 / size),
+        bin_pixels=fixed(bin_pixels),
+        scanner_tricks=0,
+        idealised=0,
+        saturated=0,
+    )
+
+
+PRESETS = {
+    "varied": Settings(),
+    # 641 bins over twice the diagonal, at twice the distance. A 41 cm field is shrunk to 15.36 cm.
+    "syndeeplesion": _published(416, 153.6 / 416, body_scale=0.375, bin_pixels=416 * 2**0.5 / 641),
+    # The detector's width is not published: here its 640 bins just cover the slice.
+    "ddmar": _published(512, 0.8, body_scale=1.0, bin_pixels=1.2),
+}

@@ -1,0 +1,111 @@
+import h5py
+import numpy as np
+import pytest
+import torch
+
+import ctmar
+from ctmar import weights
+from training import finetune
+from training.__main__ import main
+from training.cases import Batch
+from training.datasets import open_dataset
+from training_data import QUICK, SMALL, metal_free, streaked
+
+SLICES = {(image, metal): streaked(32, 12 + 20 * metal, image) for image in range(3) for metal in range(2)}
+MASKS = np.stack([SLICES[0, metal][2] for metal in range(2)], -1).astype(np.uint8)
+
+
+def attenuation(hu):
+    return (0.192 + hu * 0.000192).astype(np.float32)
+
+
+def write_syndeeplesion(root):
+    folders = [f"00037{image}_16_02/299" for image in range(3)]
+    (root / "train_640geo_dir.txt").write_bytes("".join(f"{folder}/gt.h5\r\n" for folder in folders).encode())
+    np.save(root / "trainmask.npy", MASKS.repeat(2, 0).repeat(2, 1))
+    for (image, metal), (corrupted, clean, _) in SLICES.items():
+        folder = root / "apdcephfs/mardataset/train_640geo" / folders[image]
+        folder.mkdir(parents=True, exist_ok=True)
+        with h5py.File(folder / f"{metal}.h5", "w") as case, h5py.File(folder / "gt.h5", "w") as truth:
+            case["ma_CT"], case["LI_CT"], truth["image"], truth["poly_CT"] = (
+                attenuation(corrupted),
+                0,
+                attenuation(clean),
+                0,
+            )
+    return "000372_16_02_299_1"
+
+
+def write_quadnet(root):
+    for kind in ("ma_ct", "gt_ct"):
+        (root / "train" / kind).mkdir(parents=True)
+    np.save(root / "train/mask.npy", MASKS)
+    for (image, metal), (corrupted, clean, _) in SLICES.items():
+        np.save(root / f"train/ma_ct/ma_ct_{image}_{metal}.npy", attenuation(corrupted))
+        np.save(root / f"train/gt_ct/gt_ct_{image}.npy", attenuation(clean))
+    return "2_1"
+
+
+def write_aapm(root):
+    kinds = {"Baseline": "metalart", "Target": "nometal", "Mask": "metalonlymask"}
+    for number, arrays in enumerate(SLICES.values(), 8):
+        for (folder, kind), array in zip(kinds.items(), arrays):
+            (root / "body1" / folder).mkdir(parents=True, exist_ok=True)
+            array.astype("<f4").tofile(root / "body1" / folder / f"training_body_{kind}_img{number}_32x32x1.raw")
+    (root / "body1/Baseline/training_body_metalart_sino8_900x1000.raw").touch()
+    return "body_img13"
+
+
+@pytest.mark.parametrize("write", [write_syndeeplesion, write_quadnet, write_aapm])
+def test_each_layout_is_read_in_hu_and_a_damaged_case_is_named(tmp_path, write):
+    last = write(tmp_path)
+    entries = open_dataset(tmp_path, "train")
+    assert len(entries) == 6 and entries[-1].name == last
+    for entry, (corrupted, clean, metal) in zip(entries, SLICES.values()):
+        sample = entry.read()
+        np.testing.assert_allclose([sample.corrupted, sample.clean], [corrupted, clean], atol=0.01)
+        np.testing.assert_array_equal(sample.metal, metal)
+    damaged = entries[-1].load.args[0]
+    damaged.write_bytes(damaged.read_bytes()[:500])
+    with pytest.raises(ctmar.MarError, match=last):
+        entries[-1].read()
+
+
+def test_a_folder_in_no_layout_is_refused(tmp_path):
+    with pytest.raises(ctmar.MarError, match="holds no 'test' cases"):
+        open_dataset(tmp_path, "test")
+
+
+def test_converting_keeps_patients_apart_and_refuses_another_split(tmp_path):
+    write_syndeeplesion(tmp_path)
+    command = ["convert", str(tmp_path), str(tmp_path / "cases"), "--workers=1"]
+    main(command)
+
+    def patients(part):
+        stored = torch.from_numpy(np.stack([np.load(path) for path in (tmp_path / "cases" / part).glob("*.npy")]))
+        cleans = Batch.of(stored.permute(0, 3, 1, 2).float()).clean[:, 0].numpy()
+        return sorted(i for hu in cleans for i in range(3) if np.abs(hu - SLICES[i, 0][1])[8:24, 8:24].max() < 1)
+
+    assert len(set(patients("val"))) == 1 and sorted(patients("train") + patients("val")) == [0, 0, 1, 1, 2, 2]
+    assert not set(patients("val")) & set(patients("train"))
+    with pytest.raises(SystemExit, match="another split"):
+        main([*command, "--hold-out=0.6"])
+
+
+def test_fine_tuning_starts_from_the_shipped_weights_and_leaves_no_images_behind(tmp_path):
+    (hu, spacing), scans, out = metal_free(), tmp_path / "scans", tmp_path / "out"
+    scans.mkdir()
+    np.savez(scans / "Ada Example.npz", hu=hu, spacing=spacing)
+    options = {"count": 2, "device": "cpu", "overrides": [*QUICK, "steps=2", "validations=1"], "settings": SMALL}
+    with pytest.raises(ctmar.MarError, match="fewer than two patients"):
+        finetune.fine_tune(scans, out, **options)
+    np.savez(scans / "other.npz", hu=hu, spacing=spacing)
+    best = finetune.fine_tune(scans, out, **options)
+
+    tuned, shipped = (
+        weights.load(path).network.head.weight for path in (out / "last.safetensors", weights.shipped("graphmar"))
+    )
+    assert 0 < (tuned - shipped).abs().max() < 1e-3
+    assert all(path.is_file() and b"Ada Example" not in path.read_bytes() for path in out.iterdir())
+    assert ctmar.correct(streaked()[0], weights=best).weights.startswith("best")
+    assert finetune.fine_tune(scans, out, **options) == best

@@ -1,0 +1,1 @@
+"""Published evaluations: `methods` correct, `protocols` and `aapm` measure, `report` tabulates and draws."""
