@@ -49,7 +49,7 @@ class Settings:
     electronic_noise: Range = (0.5, 12.0)
     scatter: Range = (1e-5, 3e-2)
     """Scatter as a share of what the same ray carries without metal."""
-    views: Range = (400, 1500)
+    views: Range = (700, 1700)
     """Per turn, at 512 pixels. Smaller slices get fewer, by the square root."""
     source_distance: Range = (0.95, 4.0)
     """From the centre, in image widths."""
