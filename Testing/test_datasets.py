@@ -2,6 +2,8 @@ import h5py
 import numpy as np
 import pytest
 import torch
+from pydicom import Dataset, uid
+from pydicom.dataset import FileMetaDataset
 
 import ctmar
 from ctmar import weights
@@ -9,6 +11,7 @@ from training import finetune
 from training.__main__ import main
 from training.cases import Batch
 from training.datasets import open_dataset
+from training.volumes import find_volumes, patients_of
 from training_data import QUICK, SMALL, metal_free, streaked
 
 SLICES = {(image, metal): streaked(32, 12 + 20 * metal, image) for image in range(3) for metal in range(2)}
@@ -92,10 +95,33 @@ def test_converting_keeps_patients_apart_and_refuses_another_split(tmp_path):
         main([*command, "--hold-out=0.6"])
 
 
+def write_dicom(folder, patient, modality="CT"):
+    (hu, spacing), series = metal_free(), uid.generate_uid()
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, plane in enumerate(hu):
+        image = Dataset()
+        image.file_meta = FileMetaDataset()
+        image.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+        image.SOPClassUID, image.SeriesInstanceUID, image.Modality = uid.CTImageStorage, series, modality
+        image.PatientID, image.PixelSpacing = patient, [round(mm, 4) for mm in spacing[1:]]
+        image.ImagePositionPatient, image.ImageOrientationPatient = [0, 0, 3 * index], [1, 0, 0, 0, 1, 0]
+        image.RescaleSlope, image.RescaleIntercept = 1, -1024
+        image.set_pixel_data(plane.astype(np.int16) + np.int16(1024), "MONOCHROME2", 16)
+        image.save_as(folder / image.SOPInstanceUID, enforce_file_format=True)
+
+
+def test_dicom_series_are_found_read_and_given_to_their_patients(tmp_path):
+    for folder, patient, modality in (("a/1", "P1", "CT"), ("b", "P1", "CT"), ("c", "P2", "CT"), ("d", "P3", "MR")):
+        write_dicom(tmp_path / folder, patient, modality)
+    volumes = find_volumes(tmp_path)
+    np.testing.assert_array_equal(volumes[0].read()[0], metal_free()[0].astype(np.int16))
+    assert patients_of(volumes, tmp_path) == ["P1", "P1", "P2"]
+    assert patients_of(volumes[:2], tmp_path) == ["a", "b"]
+
+
 def test_fine_tuning_starts_from_the_shipped_weights_and_leaves_no_images_behind(tmp_path):
     (hu, spacing), scans, out = metal_free(), tmp_path / "scans", tmp_path / "out"
-    scans.mkdir()
-    np.savez(scans / "Ada Example.npz", hu=hu, spacing=spacing)
+    write_dicom(scans / "IDENTIFYING", "IDENTIFYING")
     options = {"count": 2, "device": "cpu", "overrides": [*QUICK, "steps=2", "validations=1"], "settings": SMALL}
     with pytest.raises(ctmar.MarError, match="fewer than two patients"):
         finetune.fine_tune(scans, out, **options)
@@ -106,6 +132,6 @@ def test_fine_tuning_starts_from_the_shipped_weights_and_leaves_no_images_behind
         weights.load(path).network.head.weight for path in (out / "last.safetensors", weights.shipped("graphmar"))
     )
     assert 0 < (tuned - shipped).abs().max() < 1e-3
-    assert all(path.is_file() and b"Ada Example" not in path.read_bytes() for path in out.iterdir())
+    assert all(path.is_file() and b"IDENTIFYING" not in path.read_bytes() for path in out.iterdir())
     assert ctmar.correct(streaked()[0], weights=best).weights.startswith("best")
     assert finetune.fine_tune(scans, out, **options) == best

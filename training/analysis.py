@@ -17,7 +17,7 @@ from ctmar.model import Model
 from ctmar.networks.mamba_block import BRANCHES
 from training.benchmark.methods import planes_for
 from training.benchmark.report import DISPLAY_HU
-from training.volumes import read_volume
+from training.volumes import Volume
 
 DIRECTIONS = 36
 BAND = (0.1, 0.35)
@@ -26,7 +26,7 @@ BAND = (0.1, 0.35)
 
 def read_slice(scan: Path, index: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """A slice and its metal; by default the slice with the most."""
-    hu, spacing = read_volume(scan)
+    hu, spacing = Volume(scan).read()
     metal = find_metal(hu, spacing)
     index = int(metal.sum((1, 2)).argmax()) if index is None else index
     if not (0 <= index < len(hu) and metal[index].any()):

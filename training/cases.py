@@ -23,6 +23,7 @@ from training.simulator.anatomy import Source, read_sources
 from training.simulator.chance import Chance
 from training.simulator.settings import Settings
 from training.simulator.slices import Pair, simulate
+from training.volumes import Volume
 
 CASE_PLANES = PLANE_COUNT + 3
 AIR_WEIGHT = 0.25
@@ -82,7 +83,7 @@ def _simulate_one(index: int) -> None:
 
 
 def simulate_folder(
-    clean: Path | list[Path],
+    clean: Path | list[Volume],
     folder: Path,
     count: int,
     settings: Settings,

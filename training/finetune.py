@@ -15,7 +15,7 @@ from training.recipe import read_recipe
 from training.simulator.settings import Settings
 from training.team import Team
 from training.trainer import Trainer, is_finished
-from training.volumes import find_volumes
+from training.volumes import find_volumes, patients_of
 
 HELD_OUT = 0.15
 GENTLY = [
@@ -41,24 +41,24 @@ def fine_tune(
 ) -> Path:
     """Simulate metal in the scans and train on it. Returns the weights that did best on the held-out patients.
 
-    Each file or folder directly in `scans` is one patient. The simulated cases show them, so they are private to the
-    user, and are removed when the run ends.
+    The simulated cases show the patients, so they are private to the user, and are removed when the run ends.
     """
     start, team, cases = weights.shipped(method), Team(device), folder / "simulated-cases"
     recipe = replace(read_recipe(method, [*GENTLY, *(overrides or [])]), model=weights.load(start).spec)
     if team.size > 1 or recipe.then:
         raise MarError("Fine-tuning is one phase in one process. For more, use simulate and train --start.")
     if not is_finished(recipe, folder):
-        patients = {volume: (*volume.relative_to(scans).parts, "")[0] for volume in find_volumes(scans)}
-        if len(set(patients.values())) < 2:
+        volumes = find_volumes(scans)
+        patients = patients_of(volumes, scans)
+        if len(set(patients)) < 2:
             raise MarError(f"{scans} holds scans of fewer than two patients. Put a file or folder for each in it.")
-        held = hold_out(list(patients.values()), HELD_OUT)
+        held = hold_out(patients, HELD_OUT)
         folder.mkdir(parents=True, exist_ok=True)
         cases.mkdir(mode=0o700, exist_ok=True)
-        claim(cases, [hashlib.sha256(repr([*patients]).encode()).hexdigest()])  # File names may name patients.
+        claim(cases, [hashlib.sha256(repr(patients).encode()).hexdigest()])  # A digest names no one.
         for seed, (part, number) in enumerate({"train": count, "val": max(2, count // 10)}.items()):
-            volumes = [volume for volume, patient in patients.items() if (patient in held) == (part == "val")]
-            simulate_folder(volumes, cases / part, number, settings or Settings(), seed, workers)
+            chosen = [volume for volume, patient in zip(volumes, patients) if (patient in held) == (part == "val")]
+            simulate_folder(chosen, cases / part, number, settings or Settings(), seed, workers)
         Trainer(recipe, cases / "train", cases / "val", folder, team, start).run(judge_start=True)
         shutil.rmtree(cases)
     return folder / "best.safetensors"

@@ -19,7 +19,7 @@ from training.benchmark.methods import open_engine
 from training.benchmark.protocols import WINDOWS, windowed
 from training.benchmark.report import INPUT
 from training.quality import markdown_table
-from training.volumes import find_volumes, read_volume
+from training.volumes import find_volumes
 
 
 def evaluate(scans: Path, reference: Path, methods: Sequence[str], device_name: str = "auto") -> str:
@@ -47,19 +47,22 @@ def evaluate(scans: Path, reference: Path, methods: Sequence[str], device_name: 
 
 
 def _volumes(folder: Path) -> Iterator[tuple[Path, np.ndarray, np.ndarray]]:
-    for path in find_volumes(folder):
-        hu, spacing = read_volume(path)
-        yield path, hu, find_metal(hu, spacing)
+    for volume in find_volumes(folder):
+        hu, spacing = volume.read()
+        yield volume.path.relative_to(folder), hu, find_metal(hu, spacing)
 
 
 def _corrected(scans: Path, corrector: Engine | Path) -> Iterator[np.ndarray]:
-    for path, hu, metal in _volumes(scans):
+    stored = iter(find_volumes(corrector, corrected_too=corrector != scans) if isinstance(corrector, Path) else ())
+    for name, hu, metal in _volumes(scans):
         if isinstance(corrector, Engine):
             output = corrector.correct(hu, metal)[0]
         else:
-            stored = corrector / path.relative_to(scans)
-            if not stored.exists() or (output := read_volume(stored)[0]).shape != hu.shape:
-                raise MarError(f"{stored} is missing, or is not the size of {path}. Save the method's output there.")
+            match = next((volume for volume in stored if volume.path == corrector / name), None)
+            if match is None or (output := match.read()[0]).shape != hu.shape:
+                raise MarError(
+                    f"{corrector / name} is missing, or not its input's size. Save the method's output there."
+                )
         yield output[metal.any((1, 2))]
 
 

@@ -16,7 +16,7 @@ from ctmar.field import find_padding
 from ctmar.metal import CORE_HU
 from training.simulator.chance import Chance
 from training.simulator.settings import Settings
-from training.volumes import find_volumes, read_volume
+from training.volumes import Volume, find_volumes
 
 MOST_SLICES = 64  # Per volume: neighbouring thin slices add memory and little variety.
 OVERVIEW = 160
@@ -31,11 +31,13 @@ class Source:
     bone_share: float
 
 
-def read_sources(clean: Path | list[Path]) -> list[Source]:
+def read_sources(clean: Path | list[Volume]) -> list[Source]:
     """The slices of the given volumes, or of all below a folder, less those with metal or without a body."""
     sources = []
-    for path in find_volumes(clean) if isinstance(clean, Path) else clean:
-        volume, (*_, pixel_mm) = read_volume(path)
+    for stored in find_volumes(clean) if isinstance(clean, Path) else clean:
+        volume, (*_, row_mm, pixel_mm) = stored.read()
+        if not math.isclose(row_mm, pixel_mm, rel_tol=0.05):  # A coronal or sagittal reformat.
+            continue
         volume = volume[:: math.ceil(len(volume) / MOST_SLICES)]
         for hu in volume:
             body = np.count_nonzero(hu > -500)

@@ -135,11 +135,11 @@ class GraphMAR(nn.Module):
         isolated = artifact_graph(geometry, stride, 0, 1)
         return isolated._replace(weights=torch.zeros_like(isolated.weights))
 
-    def forward(self, x: Tensor, geometry: Geometry) -> tuple[Tensor, Tensor]:
-        """The backbone's output, and the attention at a quarter of its size."""
-        return self.along(x, self.graphs(geometry))
+    def forward(self, x: Tensor, geometry: Geometry, **inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The backbone's output, and the attention at a quarter of its size. `inputs` go to the backbone."""
+        return self.along(x, self.graphs(geometry), **inputs)
 
-    def along(self, x: Tensor, graphs: dict[int, ArtifactGraph]) -> tuple[Tensor, Tensor]:
+    def along(self, x: Tensor, graphs: dict[int, ArtifactGraph], **inputs: Tensor) -> tuple[Tensor, Tensor]:
         """`forward` on graphs that are already built."""
         quarter = (x.shape[2] // 4, x.shape[3] // 4)
         densities = []
@@ -151,7 +151,7 @@ class GraphMAR(nn.Module):
                 densities.append(functional.interpolate(density, quarter, mode="bilinear"))
             return features
 
-        output = self.backbone(x, tap)
+        output = self.backbone(x, tap, **inputs)
         return output, self.fuse(torch.cat(densities, 1))
 
     def compile_regions(self) -> None:
