@@ -3,11 +3,18 @@ VENV ?= .venv
 # Installed before anything else, so that no dependency picks the build. It may hold pip options such as --index-url.
 TORCH ?= torch==2.13.0
 PYTEST_ARGS ?=
+# For an archive that macOS can install: `slicer.app.revision` and the version of the Slicer it is for.
+SLICER_REVISION ?=
+SLICER_VERSION ?=
+# What Slicer on macOS is limited to: torch 2.2.2, numpy 1.26 and no Triton. It needs Python 3.10 to 3.12.
+OLDEST_VENV ?= .venv-oldest
+OLDEST_TESTS := $(addprefix Testing/test_,$(addsuffix .py,correct graphs guidance marmamba metal phantom projection scan weights))
 
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip
+OLDEST_PYTHON := $(OLDEST_VENV)/$(notdir $(BIN))/python
 
-.PHONY: demo test lint
+.PHONY: demo test test-oldest lint extension
 .DELETE_ON_ERROR:
 
 demo: $(VENV)/.installed
@@ -17,13 +24,21 @@ demo: $(VENV)/.installed
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_PYTHON) -m pytest $(OLDEST_TESTS) $(PYTEST_ARGS)
+
+extension: $(VENV)/pyvenv.cfg
+	$(BIN)/python Packaging/build_extension.py $(SLICER_VERSION:%=--slicer %) $(SLICER_REVISION:%=--macos-revision %)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
-	$(BIN)/python -m mypy Logic/ctmar Logic/SlicerMARLib training $(wildcard *Module/*Module.py)
+	$(BIN)/python -m mypy Logic/ctmar Logic/SlicerMARLib Packaging training $(wildcard *Module/*Module.py)
 
-$(VENV)/.torch:
-	test -f $(VENV)/pyvenv.cfg || $(PYTHON) -m venv $(VENV)
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.torch: | $(VENV)/pyvenv.cfg
 	$(PIP) show --quiet torch 2>/dev/null || $(PIP) install $(TORCH)
 	touch $@
 
@@ -34,3 +49,10 @@ $(VENV)/.installed: pyproject.toml | $(VENV)/.torch
 $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
 	$(PIP) install --editable ".[dev]"
 	touch $@ $(VENV)/.installed
+
+$(OLDEST_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_PYTHON) -m pip install torch==2.2.2 numpy==1.26.4 --editable . hypothesis pytest scikit-image einops
+	$(OLDEST_PYTHON) -m pip install --no-deps mambapy
+	$(OLDEST_PYTHON) -m pip uninstall --yes triton
+	touch $@

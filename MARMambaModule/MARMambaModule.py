@@ -4,27 +4,32 @@ import sys
 from pathlib import Path
 from typing import Any
 
-try:
-    from slicer.ScriptedLoadableModule import ScriptedLoadableModule
-except ImportError:  # slicer-core has the nodes that the logic needs, but no modules.
-    ScriptedLoadableModule = object
-
 # Installed, the shared packages lie beside this file. In a checkout they are in Logic.
 _checkoutLogic = Path(__file__).resolve().parents[1] / "Logic"
 if (_checkoutLogic / "SlicerMARLib").is_dir() and str(_checkoutLogic) not in sys.path:
     sys.path.append(str(_checkoutLogic))
 
-from SlicerMARLib import MARMambaLogic  # noqa: E402
-
-__all__ = ["MARMambaLogic", "MARMambaModule"]
+from SlicerMARLib import MARMambaLogic, ModuleParts  # noqa: E402
+from SlicerMARLib.ModuleParts import ScriptedLoadableModule, ScriptedLoadableModuleTest  # noqa: E402
+from SlicerMARLib.Translation import tr as _  # noqa: E402
 
 
 class MARMambaModule(ScriptedLoadableModule):
     def __init__(self, parent: Any) -> None:
         super().__init__(parent)
-        parent.title = "MARMamba"
-        parent.categories = ["Filtering"]
-        parent.helpText = (
-            "Reduces metal artifacts in a CT volume with a multi-scale Mamba network. "
-            "Research software, not a medical device."
-        )
+        summary = _("Reduces metal artifacts in CT with a small network that scans the slice in several directions.")
+        ModuleParts.describeModule(parent, "MARMamba", summary)
+
+
+class MARMambaModuleWidget(ModuleParts.MARWidget):
+    logicClass = MARMambaLogic
+
+
+class MARMambaModuleTest(ScriptedLoadableModuleTest):
+    def runTest(self) -> None:
+        self.test_tutorial()
+
+    def test_tutorial(self) -> None:
+        from SlicerMARLib.SelfTest import clickThroughTutorial
+
+        clickThroughTutorial(self, "MARMambaModule")

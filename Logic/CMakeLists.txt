@@ -1,0 +1,1 @@
+build_listed_files(SlicerMARLib)
