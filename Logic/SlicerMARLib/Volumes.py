@@ -20,7 +20,9 @@ Volume: TypeAlias = slicer.vtkMRMLScalarVolumeNode
 
 def checkInput(node: Any) -> None:
     """Refuse a node that cannot hold a CT scan. Messages leave out its name, which is often the patient's."""
-    if isinstance(node, slicer.vtkMRMLNode) and (node.IsA("vtkMRMLSequenceNode") or node.IsA("vtkMRMLSequenceBrowserNode")):
+    if isinstance(node, slicer.vtkMRMLNode) and (
+        node.IsA("vtkMRMLSequenceNode") or node.IsA("vtkMRMLSequenceBrowserNode")
+    ):
         raise MarError(_("The input is a sequence (4D). Choose the volume that shows one of its frames."))
     if not isinstance(node, Volume):
         raise MarError(_("The input is not a scalar volume. Choose a CT volume."))
@@ -129,7 +131,7 @@ def segmentMask(node: Volume, segmentation: slicer.vtkMRMLSegmentationNode | Non
     mask = np.zeros(slicer.util.arrayFromVolume(node).shape, bool)
     if source.IsEmpty():
         return mask
-    grid, toVolume: TypeAlias = slicer.vtkOrientedImageData(), vtk.vtkGeneralTransform()
+    grid, toVolume = slicer.vtkOrientedImageData(), vtk.vtkGeneralTransform()
     grid.SetDimensions(mask.shape[::-1])
     grid.SetImageToWorldMatrix(slicer.util.vtkMatrixFromArray(indexToRAS(node)))
     parents = segmentation.GetParentTransformNode(), node.GetParentTransformNode()
