@@ -161,7 +161,7 @@ def _doubt(values: np.ndarray, highest: float) -> str | None:
 
 
 def _air_and_tissue(values: np.ndarray, highest: float) -> tuple[float, float] | None:
-    """Two narrow peaks with little between them, nothing below, and something denser above."""
+    """Two narrow peaks with little between them, nothing below, and bone above."""
     if len(values) < _LEAST_FOR_PEAKS:
         return None
     candidates = values[np.linspace(0.01 * len(values), 0.99 * len(values), 99).astype(int)]
@@ -180,7 +180,9 @@ def _air_and_tissue(values: np.ndarray, highest: float) -> tuple[float, float] |
         & (in_tissue >= 0.55 * share(-600, 1e9))
         & (between <= np.minimum(0.2 * in_tissue, 0.5 * in_air))
         & (share(-1e9, -1300) <= 0.01)
-        & (highest >= tissue + 0.4 * span)
+        & (highest >= tissue + 0.7 * span)
+        # In MR, fat or fluid outshines muscle over much of the body. In CT, only enamel and metal do.
+        & ((share(1500, 1e9) <= 0.06 * share(-600, 1e9)) | _is_offset(air, tissue, 1024))
     )
     if not clear.any():
         return None
@@ -193,8 +195,8 @@ def _air_and_tissue(values: np.ndarray, highest: float) -> tuple[float, float] |
     return level(air[best], 0.35), level(tissue[best], 0.55)
 
 
-def _is_offset(air: float, tissue: float, offset: float) -> bool:
-    return -1060 <= air - offset <= -850 and -140 <= tissue - offset <= 110
+def _is_offset(air: np.ndarray | float, tissue: np.ndarray | float, offset: float) -> np.ndarray:
+    return (np.abs(air - offset + 955) <= 105) & (np.abs(tissue - offset + 15) <= 125)
 
 
 def _rules_out_hu(values: np.ndarray, air: float, tissue: float) -> bool:
@@ -203,7 +205,10 @@ def _rules_out_hu(values: np.ndarray, air: float, tissue: float) -> bool:
         return False
     if -1150 <= air <= -600:  # Air or lung, beside soft tissue, contrast or dry bone.
         shifted = 200 < tissue < 600 or -550 < tissue < -200
-        return shifted and air < -950 and _share(values, -120, 80) < 0.12 * _share(values, tissue - 150, tissue + 150)
+        lacks_water = _share(values, -120, 80) < 0.12 * _share(values, tissue - 150, tissue + 150)
+        return bool(shifted and air < -950 and lacks_water)
+    if -600 < air < -250:  # Dense lung or a dark streak, unless it is as narrow and as common as air is.
+        return bool(values[0] > air - 150 and _share(values, air - 30, air + 30) > 0.15)
     if -250 <= air <= 350:  # Soft tissue or marrow, beside dense bone.
-        return _is_offset(air, tissue, 1024) or (air > 100 and values[0] >= 0)
+        return bool(_is_offset(air, tissue, 1024) or (air > 100 and values[0] >= 0))
     return True

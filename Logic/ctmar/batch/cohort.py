@@ -36,7 +36,7 @@ def find_cases(settings: Job, form: str | None, extras: Collection[str]) -> list
 
     claimed: set[str] = set()
     for index, case in enumerate(cases):
-        outputs = {str(path).casefold() for path in case.job.outputs} if case.job else set()
+        outputs = {str(path).casefold() for path in case.job.files} if case.job else set()
         if outputs & claimed:
             cases[index] = Case(case.name, None, "failed", "Another scan's output has the same name. Rename one scan.")
         claimed |= outputs

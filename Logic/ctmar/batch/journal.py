@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import json
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,6 @@ from ctmar.files.outputs import check_outputs, staged_outputs
 FORMAT_VERSION = 1
 SUMMARY = "summary.csv"
 COLUMNS = ("input", "output", "status", "method", "device", "slices", "metal_slices", "seconds", "message")
-_UID = re.compile(r"\d+(\.\d+){4,}")
 
 Record = dict[str, Any]
 
@@ -49,10 +47,9 @@ class Journal:
         ):
             writer = csv.writer(file)
             writer.writerow(COLUMNS)
-            writer.writerows([_cell(column, row.get(column, "")) for column in COLUMNS] for row in rows)
+            writer.writerows([_cell(str(row.get(column, ""))) for column in COLUMNS] for row in rows)
 
 
-def _cell(column: str, value: object) -> str:
-    """DICOM files are often named by their UID, and a spreadsheet runs a cell that starts like a formula."""
-    text = _UID.sub("<UID>", str(value)) if column == "message" else str(value)
+def _cell(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula. Only a path can, and ./ leaves it the same path."""
     return "./" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text

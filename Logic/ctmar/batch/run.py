@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import time
 from collections.abc import Callable, Collection, Generator, Sequence
 from contextlib import closing
@@ -19,6 +20,7 @@ from ctmar.files.job import Job
 CORRECTED, NO_METAL, FAILED, WAITING = "corrected", "no metal", "failed", "waiting"
 _SECONDS_BETWEEN_SUMMARIES = 5
 _CONNECT_SECONDS = 10
+_UID = re.compile(r"\d+(\.\d+){4,}")
 
 Finished = Generator[tuple[str, Record], None, None]
 
@@ -50,7 +52,7 @@ def run_batch(
     try:
         with closing(_here(jobs, starting) if cluster is None else _on_cluster(jobs, cluster)) as finished:
             for count, (name, outcome) in enumerate(finished, 1):
-                rows[name] = {**rows[name], **outcome, "message": _relative(outcome["message"], settings)}
+                rows[name] = {**rows[name], **outcome, "message": _discreet(outcome["message"], settings)}
                 journal.add(rows[name])
                 if announce:
                     announce(rows[name], count, len(jobs))
@@ -98,10 +100,10 @@ def _plan(cases: Sequence[Case], settings: Job, journal: Journal) -> tuple[dict[
         fingerprint, earlier = _fingerprint(job), journal.records.get(case.name, {})
         is_same = earlier.get("fingerprint") == fingerprint and not settings.overwrite
         is_done = earlier.get("status") in (CORRECTED, NO_METAL)
-        if is_same and is_done and all(path.exists() for path in job.outputs):
+        if is_same and is_done and all(path.exists() for path in job.files):
             rows[case.name] = earlier
             continue
-        exists = any(path.exists() for path in job.outputs)
+        exists = any(path.exists() for path in job.files)
         # The batch may replace what it wrote itself, and what an interrupted run was told to replace.
         if exists and not (settings.overwrite or (is_same and earlier["status"] != FAILED)):
             message = "Its output exists, from another input or other settings. Pass --overwrite to replace it."
@@ -138,10 +140,13 @@ def _failure(error: BaseException) -> Record:
     return {"status": FAILED, "output": "", "message": OUT_OF_MEMORY if isinstance(error, MemoryError) else message}
 
 
-def _relative(message: str, settings: Job) -> str:
+def _discreet(message: str, settings: Job) -> str:
+    """With relative paths, and without the UIDs that DICOM files are often named by."""
     for folder in sorted((str(settings.input), str(settings.output)), key=len, reverse=True):
         message = message.replace(folder + os.sep, "").replace(folder, ".")
-    return message.replace(str(settings.weights), settings.weights.name) if settings.weights else message
+    if settings.weights:
+        message = message.replace(str(settings.weights), settings.weights.name)
+    return _UID.sub("<UID>", message)
 
 
 def _here(jobs: dict[str, Job], starting: Callable[[str], None]) -> Finished:

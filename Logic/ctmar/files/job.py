@@ -59,6 +59,21 @@ class Job:
         return [path for path in (self.output, self.labels, self.attention, self.report) if path is not None]
 
     @property
+    def images(self) -> dict[str, Path]:
+        """The outputs that are volume files, by their name in a `Result`."""
+        parts = {
+            "corrected": None if self.writes_dicom else self.output,
+            "labels": self.labels,
+            "attention": self.attention,
+        }
+        return {part: path for part, path in parts.items() if path}
+
+    @property
+    def files(self) -> list[Path]:
+        """The outputs, and the data files that go with them."""
+        return [*self.outputs, *(file for path in self.images.values() for file in files_of(path)[1:])]
+
+    @property
     def writes_dicom(self) -> bool:
         named = self.output.name.lower().endswith(SUFFIXES)
         return self.dicom_output or (not named and (self.output.is_dir() or not self.output.suffix))
@@ -66,12 +81,8 @@ class Job:
     def run(self, progress: Progress | None = None) -> Outcome:
         """Correct the scan and write the outputs. Whatever can be refused is refused before the correction starts."""
         started = time.perf_counter()
-        volumes = {"corrected": self.output, "labels": self.labels, "attention": self.attention}
-        images = {part: path for part, path in volumes.items() if path}
-        if self.writes_dicom:
-            del images["corrected"]
         inputs = [path for path in (self.input, self.metal, self.weights) if path is not None]
-        self._check_outputs(list(images.values()), inputs)
+        self._check_outputs(inputs)
         scan = self._read()
         inputs += scan.sources
         metal = None
@@ -80,9 +91,9 @@ class Job:
             inputs += mask.sources
             metal = mask_on_grid(mask, scan)
             del mask
-        self._check_outputs(list(images.values()), inputs)
-        self._check_formats(list(images.values()), scan)
-        grids = {part: Grid(scan, shear=suffix_of(path) not in NIFTI) for part, path in images.items()}
+        self._check_outputs(inputs)
+        self._check_formats(scan)
+        grids = {part: Grid(scan, shear=suffix_of(path) not in NIFTI) for part, path in self.images.items()}
 
         result = correct(
             scan.voxels,
@@ -101,7 +112,7 @@ class Job:
         with staged_outputs(inputs, self.overwrite) as stage:
             if self.writes_dicom:
                 notes += _write_dicom(stage(self.output), result, scan)
-            for part, path in images.items():
+            for part, path in self.images.items():
                 write_image(stage(path), grids[part].place(getattr(result, part), part == "labels"), grids[part].target)
             if self.report is not None:
                 page = self._page(replace(result, notes=tuple(notes)), scan, time.perf_counter() - started)
@@ -118,15 +129,13 @@ class Job:
 
         return read_series(only_series(self.dicom_files, self.stack))
 
-    def _check_outputs(self, images: list[Path], inputs: list[Path]) -> None:
+    def _check_outputs(self, inputs: list[Path]) -> None:
         if self.report is not None and self.report.suffix.lower() not in (".html", ".htm"):
             raise MarError(f"The report is a web page, but {self.report} is not named as one. End its name in .html.")
-        folders = [self.output] if self.writes_dicom else []
-        files = [*(file for path in images for file in files_of(path)), *filter(None, [self.report])]
-        check_outputs(folders + files, inputs, self.overwrite, folders)
+        check_outputs(self.files, inputs, self.overwrite, [self.output] if self.writes_dicom else [])
 
-    def _check_formats(self, images: list[Path], scan: Scan) -> None:
-        for path in images:
+    def _check_formats(self, scan: Scan) -> None:
+        for path in self.images.values():
             check_fits(path, scan)
         if self.writes_dicom and scan.series is None:
             from ctmar.files.dicom_export import check_planar
