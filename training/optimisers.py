@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 
 import torch
@@ -43,9 +44,15 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(torch.bfloat16 if x.is_cuda else x.dtype)
-    for _ in range(5):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+    # Steps can be chained on the small Gram matrix, which spares a CPU most of the work but needs float32.
+    for chained in [1] * 5 if x.is_cuda else [5]:
+        gram, factors = x @ x.mT, []
+        for _ in range(chained):
+            if factors:
+                gram = factors[-1] @ gram @ factors[-1]
+            factors.append(torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315).add_(identity, alpha=3.4445))
+        x = functools.reduce(torch.bmm, reversed(factors)) @ x
     return (x.mT if tall else x).float()
 
 

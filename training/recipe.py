@@ -68,6 +68,8 @@ class Recipe:
     optimiser: Optimiser = field(default_factory=Optimiser)
     compile: bool = False
     """On CUDA: compile the network, and replay each step from a CUDA graph."""
+    freeze_norms: bool = False
+    """Keep batch norms at their running statistics, which small batches of uneven severity would disturb."""
     pool_gigabytes: float = 4.0
     validations: int = 10
     validation_crops: int = 256
@@ -80,7 +82,9 @@ class Recipe:
 
     def __post_init__(self) -> None:
         _require("precision", self.precision, "auto", "bfloat16", "float32")
-        for key in ("steps", "crop", "batch", "validations", "validation_crops"):
+        if not self.steps >= 1:
+            raise ValueError("steps is less than 1")
+        for key in ("crop", "batch", "validations", "validation_crops"):
             if not isinstance(getattr(self, key), int) or getattr(self, key) < 1:
                 raise ValueError(f"{key} is not a whole number from 1 up")
         if not self.loss:

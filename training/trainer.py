@@ -117,6 +117,10 @@ class Trainer:
         self.model = new_model(recipe, start).to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         if earlier_phase:
             self.model.load_state_dict(_read_checkpoint(earlier_phase)["model"])
+        if recipe.freeze_norms:
+            for layer in self.model.modules():
+                if isinstance(layer, torch.nn.BatchNorm2d):
+                    layer.eval()
         self.judged = copy.deepcopy(self.model).eval()  # Stays uncompiled.
         self.validation = self._validation_crops(validation) if self.team.leads else []
         self.pool = CasePool(cases, recipe.pool_gigabytes, self.device)
