@@ -86,9 +86,10 @@ def write(path: Path, voxels: np.ndarray, corner: sitk.Image) -> None:
 
 def _gzipped(chunks: list[memoryview]) -> Iterator[bytes]:
     """One ordinary gzip stream, whose pieces are compressed side by side."""
+    from isal import isal_zlib  # Several times as fast as zlib. Slicer lacks it, and only reads.
 
     def deflate(index: int) -> bytes:
-        compressor = zlib.compressobj(1, wbits=-zlib.MAX_WBITS)
+        compressor = isal_zlib.compressobj(1, wbits=-zlib.MAX_WBITS)
         ending = zlib.Z_FINISH if index == len(chunks) - 1 else zlib.Z_SYNC_FLUSH
         return compressor.compress(chunks[index]) + compressor.flush(ending)
 
@@ -96,7 +97,7 @@ def _gzipped(chunks: list[memoryview]) -> Iterator[bytes]:
     checksum, pool = 0, ThreadPoolExecutor(min(8, os.cpu_count() or 1))
     try:
         for chunk, packed in zip(chunks, pool.map(deflate, range(len(chunks)))):
-            checksum = zlib.crc32(chunk, checksum)
+            checksum = isal_zlib.crc32(chunk, checksum)
             yield packed
     finally:
         pool.shutdown(cancel_futures=True)
