@@ -111,7 +111,7 @@ def test_marvit_attends_across_channels_and_marpvt_to_a_grid():
 
     cells = functional.gelu(pvt.norm(pvt.cells(functional.avg_pool2d(x, (2, 3))).movedim(1, 3))).movedim(3, 1)
     query, (key, value) = pvt.query(x).reshape(4, 3, -1).mT, pvt.key_value(cells).reshape(2, 4, 3, 49).mT
-    expected = functional.scaled_dot_product_attention(query / query.norm(dim=2, keepdim=True), key, value)
+    expected = (query / query.norm(dim=2, keepdim=True) @ key.mT / 3**0.5).softmax(2) @ value
     torch.testing.assert_close(pvt(x), pvt.join(expected.mT.reshape(x.shape)))
 
 

@@ -122,7 +122,10 @@ def test_the_lpips_term_hands_attenuation_to_the_library(batch, monkeypatch):
 
 
 def test_phases_pass_on_their_weights_and_a_finished_one_is_not_rerun(cases, tmp_path):
-    recipe = read_recipe("unet", [*QUICK, *TINY_UNET, "steps=3", "validations=1", "then=[{steps=2,crop=48,batch=1}]"])
+    recipe = read_recipe(
+        "unet",
+        [*QUICK, *TINY_UNET, "steps=3", "validations=1", "then=[{steps=2,crop=48,batch=1,precision='bfloat16'}]"],
+    )
     train(recipe, cases, cases, tmp_path, "cpu")
     first, second = (torch.load(folder / "checkpoint.pt") for folder in (tmp_path / "phase-1", tmp_path))
     assert [int(state["optimisers"][0]["state"][0]["step"]) for state in (first, second)] == [3, 2]

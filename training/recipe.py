@@ -114,8 +114,10 @@ def read_recipe(name: str, overrides: list[str] | None = None) -> Recipe:
 
 def recipe_from(table: dict[str, Any]) -> Recipe:
     """From a recipe's TOML, or from the JSON that a checkpoint keeps of it."""
+    if "model" not in table:
+        raise ValueError("it has no [model] and no base")
     model = dict(table["model"])
-    loss = {name: weight for name, weight in table.get("loss", {"restoration": 1.0}).items() if float(weight)}
+    loss = {name: float(weight) for name, weight in table.get("loss", {"restoration": 1.0}).items() if float(weight)}
     graphmoe = model.pop("graphmoe", None)
     if graphmoe is None or graphmoe is False:
         loss = {name: weight for name, weight in loss.items() if name not in ATTENTION_TERMS}

@@ -80,7 +80,9 @@ class PooledAttention(nn.Module):
         cells = self.cells(functional.adaptive_avg_pool2d(x, POOLED_GRID))
         cells = functional.gelu(self.norm(cells.permute(0, 2, 3, 1))).permute(0, 3, 1, 2)
         key, value = (_by_head(part, self.heads) for part in self.key_value(cells).chunk(2, 1))
-        return self.join((value @ (key.mT * key.shape[2] ** -0.5 @ query).softmax(2)).reshape(x.shape))
+        query, key, value = (part.mT.contiguous() for part in (query, key, value))
+        mixed = functional.scaled_dot_product_attention(query, key, value)
+        return self.join(mixed.mT.reshape(x.shape))
 
 
 def _blocks(attention: Callable[[int, int], nn.Module]) -> Callable[[int, int], nn.Module]:
