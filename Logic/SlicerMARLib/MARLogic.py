@@ -180,7 +180,7 @@ class MARLogic:
         def steps(run: Run[Any]) -> Steps[Any]:
             with run.owning(self._submit("segment", corrected, arrays, **request)) as job:
                 yield from run.follow(job)
-                labels = job.array("labels")
+                labels = np.array(job.array("labels"))
             return addSegmentation(outputs, labels)
 
         return Run(steps, _present(corrected))
@@ -216,7 +216,7 @@ class MARLogic:
         def steps(run: Run[Volume]) -> Steps[Volume]:
             with run.owning(self.worker.submit("sample")) as job:
                 z, y, x = (yield from run.follow(job))["spacing"]
-                voxels = job.array("scan")
+                voxels = np.array(job.array("scan"))
             name = slicer.mrmlScene.GenerateUniqueName("MetalPhantom")
             node = slicer.util.addVolumeFromArray(voxels, np.diag([-x, -y, z, 1.0]), name)
             setWindow(node, *SOFT_TISSUE)

@@ -208,9 +208,7 @@ class Panel(slicer.util.VTKObservationMixin):
                 raise Cancelled(
                     _("Nothing was installed. Without internet access, see Folder of wheels under Advanced.")
                 )
-            self._searchTimer.stop()
-            self._search.cancel()
-            self._deviceCheck.cancel()
+            self._stopChecks()
             return self.logic.startInstall(plan)
 
         def installed(_result: None) -> None:
@@ -268,12 +266,19 @@ class Panel(slicer.util.VTKObservationMixin):
             self._begin(_("Segmenting…"), lambda: self.logic.startSegment(outputs, threshold), made)
 
     def _onCancel(self) -> None:
-        if self._search.run:
-            self._search.cancel()
-            self.form.metalLabel.text = ""
-        self._deviceCheck.cancel()
+        self._stopChecks()
         self._work.cancel()
         self._showStatus(_("Cancelled. The scene is as it was."))
+
+    def _stopChecks(self) -> None:
+        """Drop the panel's own jobs, which would keep the worker alive."""
+        if self._search.run or self._searchTimer.active:
+            self.form.metalLabel.text = ""
+        if self._deviceCheck.run:
+            self.form.deviceLabel.text = ""
+        self._searchTimer.stop()
+        self._search.cancel()
+        self._deviceCheck.cancel()
 
     def _checkDevice(self) -> None:
         label = self.form.deviceLabel

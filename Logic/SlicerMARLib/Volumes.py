@@ -24,7 +24,7 @@ def checkInput(node: Any) -> None:
         node.IsA("vtkMRMLSequenceNode") or node.IsA("vtkMRMLSequenceBrowserNode")
     ):
         raise MarError(_("The input is a sequence (4D). Choose the volume that shows one of its frames."))
-    if not isinstance(node, Volume):
+    if not isinstance(node, slicer.vtkMRMLScalarVolumeNode):
         raise MarError(_("The input is not a scalar volume. Choose a CT volume."))
     image = node.GetImageData()
     if node.IsA("vtkMRMLLabelMapVolumeNode"):
@@ -166,7 +166,14 @@ def addBeside(model: Volume, node: Any, name: str, listed: bool = True) -> Any:
         )
     scene.AddNode(node)
     node.SetAndObserveTransformNodeID(model.GetTransformNodeID())
-    node.CreateDefaultDisplayNodes()
+    if node.GetClassName() == "vtkMRMLScalarVolumeNode":
+        # The default display node would first spend half a second on a histogram, for a window that is not used.
+        display = slicer.vtkMRMLScalarVolumeDisplayNode()
+        display.AutoWindowLevelOff()
+        scene.AddNode(display).SetDefaultColorMap()
+        node.SetAndObserveDisplayNodeID(display.GetID())
+    else:
+        node.CreateDefaultDisplayNodes()
     hierarchy = scene.GetSubjectHierarchyNode()
     if listed and (modelItem := hierarchy.GetItemByDataNode(model)):
         parent = hierarchy.GetItemParent(modelItem)

@@ -81,13 +81,16 @@ class Worker:
         if process is None:
             return
         assert process.stdin is not None
+        pid = None
+        with suppress(OSError, ValueError):  # Read first: the process removes the file as it ends.
+            pid = int((self.folder / "pid").read_text())
         process.stdin.close()
         try:
             process.wait(_GRACE_SECONDS)
         except subprocess.TimeoutExpired:
             # In Slicer, `process` is only a launcher, and the interpreter would outlive it.
-            with suppress(OSError, ValueError):
-                os.kill(int((self.folder / "pid").read_text()), getattr(signal, "SIGKILL", signal.SIGTERM))
+            with suppress(OSError):
+                os.kill(pid or process.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
             process.kill()
             process.wait()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -144,7 +147,8 @@ class Job:
         return events
 
     def array(self, name: str) -> np.ndarray:
-        return np.load(self.folder / f"{name}.npy")
+        """A view of a file, to be copied and let go before the job is closed: Windows cannot remove it till then."""
+        return np.load(self.folder / f"{name}.npy", mmap_mode="r")
 
     def close(self) -> None:
         """Remove the job's files. An unfinished job is dropped at its next report, and the process stays warm."""

@@ -6,6 +6,7 @@ A task takes its job's folder, a function that reports events, and its request. 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +106,10 @@ def correct(
         np.copyto(result.corrected, scan, where=outside)
         np.copyto(result.attention, 0, where=outside)
     kept = (slice(None),) * axis + (slice(None) if onlySlice is None else slice(onlySlice, onlySlice + 1),)
-    _save(folder, corrected=result.corrected[kept], attention=result.attention[kept], labels=result.labels[kept])
+    result = replace(
+        result, corrected=result.corrected[kept], attention=result.attention[kept], metal=result.metal[kept]
+    )
+    _save(folder, corrected=result.corrected, attention=result.attention, labels=result.labels)
     return {
         "method": result.method,
         "attentionName": result.attention_name,
@@ -115,7 +119,7 @@ def correct(
         "water": float(result.scale.water),
         "perHU": float(result.scale.per_hu),
         "version": ctmar.__version__,
-        **_metalSummary(result.metal[kept], axis),
+        **_metalSummary(result.metal, axis),
     }
 
 
