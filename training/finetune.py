@@ -23,6 +23,7 @@ GENTLY = [
     "crop = 128",
     "batch = 8",
     "compile = false",
+    "freeze_norms = true",
     "pool_gigabytes = 3",
     "validation_crops = 128",
     "optimiser.rate = 2e-4",

@@ -47,7 +47,8 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
     # Steps can be chained on the small Gram matrix, which spares a CPU most of the work but needs float32.
     for chained in [1] * 5 if x.is_cuda else [5]:
-        gram, factors = x @ x.mT, []
+        gram = x @ x.mT
+        factors: list[Tensor] = []
         for _ in range(chained):
             if factors:
                 gram = factors[-1] @ gram @ factors[-1]

@@ -86,6 +86,8 @@ class _SharedBatchNorm(nn.BatchNorm2d):
     momentum: float
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return super().forward(x)
         mean = team_mean(x.float().mean((0, 2, 3)))
         centred = x - mean[:, None, None]
         variance = team_mean(centred.square().mean((0, 2, 3)))
