@@ -149,6 +149,25 @@ def test_one_format_and_an_output_inside_the_input():
     assert voxels("in/out/a/series-2.nii.gz").shape == (2, 128, 128)
 
 
+def test_a_closed_folder_and_an_unforeseen_error_stop_nothing_else(monkeypatch):
+    scandir, read_scan = os.scandir, job.read_scan
+
+    def closed(path="."):
+        if str(path).endswith(os.path.join("in", "copy")):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", closed)
+    monkeypatch.setattr(
+        job, "read_scan", lambda path, series: {}[PATIENT_ID] if path.suffix == ".mhd" else read_scan(path)
+    )
+    assert batch() == 1
+    assert (
+        statuses()["copy"] == statuses()["plain.mhd"] == "failed" and statuses()["nested/Hüfte.nii.gz"] == "corrected"
+    )
+    assert "KeyError" in summary()["plain.mhd"]["message"] and PATIENT_ID not in str(summary())
+
+
 def test_a_cluster_gives_the_same_outputs(runs):
     distributed = pytest.importorskip("distributed")
     batch(output="here")

@@ -192,6 +192,13 @@ def test_an_interruption_while_writing_leaves_everything_as_it_was(stop, save, m
     assert folder() == before
 
 
+def test_damaged_weights_are_refused(save, capfd):
+    Path("cut.safetensors").write_bytes(
+        (Path(ctmar.__file__).parent / "models/graphmar.safetensors").read_bytes()[:9000]
+    )
+    refused(capfd, "damaged", "scan.nii.gz", "out.nii", "--method", "graphmar", "--weights", "cut.safetensors")
+
+
 def test_a_header_past_the_limit_is_refused_at_once(save, capfd):
     Path("huge.nhdr").write_text(
         "NRRD0004\ntype: short\ndimension: 3\nsizes: 4000 4000 9000\nendian: little\nencoding: raw\ndata file: x.raw\n"

@@ -1,9 +1,11 @@
 """Awkward arrays: orientation, scale, type and shape, and images that are not CT."""
 
+import doctest
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import permutations, product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -230,6 +232,15 @@ def test_the_model_is_loaded_once_and_threads_do_not_share_it(hu, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         for result in pool.map(ctmar.correct, [hu[1]] * 2):
             np.testing.assert_allclose(result.corrected, first, atol=1)
+
+
+def test_the_examples_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = (Path(__file__).parents[1] / "docs/python.md").read_text(encoding="utf-8").replace("```", "")
+    outcome = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(
+        doctest.DocTestParser().get_doctest(text, {}, "python.md", None, 0)
+    )
+    assert outcome.attempted > 20 and not outcome.failed
 
 
 def test_arrays_need_no_file_library():

@@ -43,8 +43,9 @@ class Scale:
         """`values` themselves if they are in HU, and otherwise a copy in whole HU."""
         if self.is_hu:
             return values
-        hu = np.empty(values.shape, np.int16)
-        for plane, target in zip(values, hu):
+        hu = np.empty_like(values, np.int16)
+        outermost = int(np.abs(values.strides).argmax())  # Planes that are whole in memory convert fastest.
+        for plane, target in zip(np.moveaxis(values, outermost, 0), np.moveaxis(hu, outermost, 0)):
             scaled = np.rint((plane.astype(np.float64) - self.water) / self.per_hu)
             if self.ceiling is not None:
                 # Metal is known by its saturation, which an estimated scale may put a little too low.
@@ -97,7 +98,7 @@ def _estimate(volume: np.ndarray, highest: float) -> Scale:
     values, flat_share = _sample(volume)
     if values[0] == highest:
         return Scale()
-    if values[0] >= 0 and flat_share > 0.85 and len(np.unique(values)) <= 512 and (values % 1 == 0).all():
+    if values[0] in (0, 1) and flat_share > 0.85 and len(np.unique(values)) <= 512 and (values % 1 == 0).all():
         raise MarError("The image is made of flat regions, as a label map is. Give the CT scan that it was drawn on.")
     values = _without_padding(values, -1500)
     doubt = _doubt(values, highest)
@@ -155,7 +156,8 @@ def _doubt(values: np.ndarray, highest: float) -> str | None:
     if len(values) >= _LEAST_FOR_PEAKS:
         if _share(values, 850, 1200) > (0.3 if values[0] >= 0 else 0.6) and _share(values, -200, 250) < 0.03:
             return "most lie near 1024"
-        if low > 1800 or quartile < -3500:
+        only_dense = low > 250 and values[0] >= 0 and _share(values, LEAST_METAL_HU, highest - 1) > 0.25
+        if only_dense or low > 1800 or quartile < -3500:
             return "most lie outside the range of tissues"
     return None
 

@@ -28,8 +28,8 @@ _VIEWS = (("Axial slice", "R", "A"), ("Coronal view", "R", "S"), ("Sagittal view
 _STYLE = """
 body { max-width: 90rem; margin: 0 auto; padding: 1rem 1.5rem; background: #16181c; color: #e4e6ea;
   font: 1rem/1.5 system-ui, sans-serif; overflow-wrap: break-word }
-h1 { margin-bottom: 0 } h3 { margin: 1.2rem 0 .3rem; font-size: 1rem }
-.warning { color: #ffcf66; margin-top: 0 } figcaption, small { color: #aeb4bf; font-size: .875rem }
+h1 { margin-bottom: .3rem; line-height: 1.2 } h3 { margin: 1.2rem 0 .3rem; font-size: 1rem }
+.warning { color: #ffcf66; margin-top: 0 } figcaption, small { color: #aeb4bf; font-size: .875rem; font-weight: 400 }
 .views { display: grid; gap: .5rem; grid-template-columns: repeat(4, 1fr) }
 @media (max-width: 50rem) { .views { grid-template-columns: 1fr 1fr } }
 figure { margin: 0 } img { display: block; width: 100%; max-height: 80vh; object-fit: contain; background: #000 }

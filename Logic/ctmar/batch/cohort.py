@@ -24,9 +24,11 @@ class Case:
 
 def find_cases(settings: Job, form: str | None, extras: Collection[str]) -> list[Case]:
     """`settings` has the two folders as its input and output. `form` is "dicom", a suffix, or None to keep each's."""
-    files = list(walk(settings.input, leaving_out=settings.output))
+    unreadable: list[Path] = []
+    files = list(walk(settings.input, settings.output, unreadable))
     images = [path for path in files if path.name.lower().endswith(SUFFIXES)]
-    cases = []
+    closed = "The folder cannot be read. Check its permissions."
+    cases = [Case(path.relative_to(settings.input).as_posix(), None, "failed", closed) for path in unreadable]
     for path in images:
         suffix, relative = suffix_of(path), path.relative_to(settings.input)
         stem = settings.output / relative.with_name(path.name[: -len(suffix)])

@@ -94,7 +94,8 @@ def _plan(cases: Sequence[Case], settings: Job, journal: Journal) -> tuple[dict[
     rows: dict[str, Record] = {}
     jobs = {}
     for case in cases:
-        rows[case.name] = row = {"input": case.name, "status": case.status, "message": case.message}
+        row: Record = {"input": case.name, "status": case.status, "message": case.message}
+        rows[case.name] = row
         if (job := case.job) is None:
             continue
         fingerprint, earlier = _fingerprint(job), journal.records.get(case.name, {})

@@ -78,12 +78,14 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list
     return list(groups.values())
 
 
-def walk(folder: Path, leaving_out: Path | None = None) -> Iterator[Path]:
+def walk(folder: Path, leaving_out: Path | None = None, unreadable: list[Path] | None = None) -> Iterator[Path]:
     """Files in and under `folder`. Hidden ones, such as unfinished outputs and macOS's ._ files, are passed over."""
 
     def fail(error: OSError) -> None:
         if Path(error.filename) == folder:
             raise error
+        if unreadable is not None:
+            unreadable.append(Path(error.filename))
 
     seen = {leaving_out.resolve()} if leaving_out else set()
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):

@@ -119,7 +119,7 @@ class Job:
                 stage(self.report).write_text(page, encoding="utf-8")
         has_metal = Orientation.of(scan.direction_zyx).view(result.metal).any(axis=(1, 2))
         seconds = time.perf_counter() - started
-        return Outcome(result.method, result.device, len(has_metal), int(has_metal.sum()), seconds, tuple(notes))
+        return Outcome(result.method, result.device, has_metal.size, int(has_metal.sum()), seconds, tuple(notes))
 
     def _read(self) -> Scan:
         if not self.dicom_files:

@@ -59,7 +59,7 @@ def read_voxels(path: Path, shape: tuple[int, ...]) -> np.ndarray:
             if file.readinto(chunk) < len(chunk):
                 raise EOFError
         file.read(1)  # Reaching the end is what makes gzip compare its checksum.
-    if not voxels.dtype.newbyteorder(order).isnative:
+    if not np.dtype(order + _DTYPES[datatype]).isnative:
         voxels.byteswap(inplace=True)
     if slope and np.isfinite([slope, intercept]).all() and (slope, intercept) != (1, 0):
         voxels = voxels.astype(np.float64 if voxels.dtype == np.float64 else np.float32, copy=False)
