@@ -68,14 +68,14 @@ def test_reconstruction_has_a_gradient():
 
 
 def test_triton_kernels_match_plain_torch_in_the_interpreter():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", "3.3")
     script = f"import torch, {projection.__name__} as p; p.check_triton(torch.device('cpu'))"
     subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 @pytest.mark.parametrize("name", ["project_kernel", "backproject_kernel"])
 def test_triton_kernels_compile_for_hopper(name):
-    triton = pytest.importorskip("triton")
+    triton = pytest.importorskip("triton", "3.3")
     from ctmar.kernels import projection_triton
 
     kernel = getattr(projection_triton, name)

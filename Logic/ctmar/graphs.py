@@ -76,10 +76,13 @@ def artifact_graph(geometry: Geometry, stride: int, angular: int = 12, radial: i
         links.append(_band(radius.flatten(1), squared * 2**22 + turn, radial, math.inf))
     neighbours, weights = (torch.cat(parts, 1) for parts in zip(*links))
 
+    def of_neighbours(values: Tensor) -> Tensor:
+        return values.flatten().index_select(0, neighbours.flatten()).view(neighbours.shape)
+
     root = functional.avg_pool2d(geometry.density, stride).sqrt().view(-1, 1)
-    degree = root * (weights * root[:, 0][neighbours]).sum(1, keepdim=True)
+    degree = root * (weights * of_neighbours(root)).sum(1, keepdim=True)
     scale = torch.where(degree > 0, root * degree.rsqrt(), 0.0)[:, 0]
-    return ArtifactGraph(radius, angle, neighbours, weights * scale[:, None] * scale[neighbours])
+    return ArtifactGraph(radius, angle, neighbours, of_neighbours(scale).mul_(weights).mul_(scale[:, None]))
 
 
 def _band(values: Tensor, keys: Tensor, count: int, period: float) -> tuple[Tensor, Tensor]:

@@ -32,7 +32,7 @@ import ctmar.cli, ctmar.engine
 correct = ctmar.engine.Engine._correct_batch
 def report(*arguments):
     correct(*arguments)
-    print(imported - start, time.perf_counter() - imported, flush=True)
+    print(f"{imported - start} {time.perf_counter() - imported} ", end="", flush=True)
     __import__("os")._exit(0)
 ctmar.engine.Engine._correct_batch = report
 sys.argv = ["ctmar", "correct", *sys.argv[1:]]
