@@ -101,7 +101,7 @@ def test_muon_evens_out_singular_values():
     assert values.min() > 0.6 and values.max() < 1.25
 
 
-@pytest.mark.parametrize(("name", "changes"), [("graphmar", TINY_UNET), ("marmamba", [])])
+@pytest.mark.parametrize(("name", "changes"), [("graphmar", TINY_UNET), ("marmamba", ["optimiser.rate=1e-3"])])
 def test_training_lowers_the_loss_and_exports_usable_weights(cases, tmp_path, name, changes):
     recipe = read_recipe(name, [*QUICK, *changes, "steps=24", "validations=8"])
     Trainer(recipe, cases, cases, tmp_path, "cpu").run()
@@ -114,7 +114,17 @@ def test_training_lowers_the_loss_and_exports_usable_weights(cases, tmp_path, na
     assert result.method == name and (result.corrected != hu).any()
 
 
-def test_a_killed_run_resumes_to_the_same_weights(cases, tmp_path):
+@pytest.fixture
+def one_thread(monkeypatch):
+    """Here and in child processes, since sums over several threads round differently from process to process."""
+    threads = torch.get_num_threads()
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_a_killed_run_resumes_to_the_same_weights(cases, tmp_path, one_thread):
     changes = [*QUICK, *TINY_UNET, "steps=40", "validations=8"]
     command = [
         sys.executable,

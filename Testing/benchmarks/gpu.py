@@ -1,9 +1,11 @@
 """Verify every GPU path against the CPU, and time it.
 
-python -m Testing.benchmarks.gpu [--weights FOLDER] [--profile]
+python -m Testing.benchmarks.gpu [--weights FOLDER] [--profile] [options of Testing.benchmarks.scan]
 """
 
 import argparse
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -54,7 +56,7 @@ def main():
     parser.add_argument("--methods", nargs="+", default=METHODS)
     parser.add_argument("--repeats", type=int, default=32)
     parser.add_argument("--profile", action="store_true")
-    options = parser.parse_args()
+    options, for_scan = parser.parse_known_args()
 
     phantom = make_phantom(size=512)
     metal = find_metal(phantom.corrupted, phantom.spacing)
@@ -67,6 +69,8 @@ def main():
     passed = [
         report(method, options.weights, hu, metal, options.repeats, options.profile) for method in options.methods
     ]
+    scan = [sys.executable, "-m", "Testing.benchmarks.scan", "--device", "cuda", "--network", *for_scan]
+    subprocess.run(scan, check=True)
     if not all(passed):
         raise SystemExit("A GPU result is 1 HU RMS or more from the CPU's.")
 
