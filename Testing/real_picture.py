@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 
 import ctmar
 from ctmar.files import read_scan
+from ctmar.metal import METAL_HU
 from ctmar.names import TITLES
 
 TARGET = Path(__file__).parents[1] / "docs/real-scans.jpg"
@@ -28,7 +29,7 @@ def main(folder):
     rows = figure.subplots(len(SCANS), 1 + len(METHODS))
     for row, (name, (window, side)) in zip(rows, SCANS.items()):
         scan = read_scan(folder / f"{name}.nii.gz")
-        index = int((scan.voxels > 2500).sum(axis=(1, 2)).argmax())
+        index = int((scan.voxels > METAL_HU).sum(axis=(1, 2)).argmax())
         results = [ctmar.correct(scan.voxels, scan.spacing_zyx, method, slices=[index]) for method in METHODS]
         body = np.argwhere(scan.voxels[index] > -300)
         centre = np.argwhere(results[0].metal[index]).mean(0)
