@@ -8,7 +8,7 @@ SLICER_REVISION ?=
 SLICER_VERSION ?=
 # What Slicer on macOS is limited to: torch 2.2.2, numpy 1.26 and no Triton. It needs Python 3.10 to 3.12.
 OLDEST_VENV ?= .venv-oldest
-OLDEST_TESTS := $(addprefix Testing/test_,$(addsuffix .py,correct graphs guidance marmamba metal phantom projection scan weights))
+OLDEST_TESTS := $(addprefix Testing/,test_correct.py test_phantom.py metal planes kernels/test_projection.py kernels/test_scan.py networks/test_marmamba.py networks/test_weights.py)
 
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 PIP := $(BIN)/python -m pip

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import SimpleITK as sitk
 
-from ctmar.cli import main
+from ctmar.commands.cli import main
 
 
 def correct(*arguments):

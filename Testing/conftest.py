@@ -28,7 +28,7 @@ def clean(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cases(clean, tmp_path_factory):
     """Six training cases simulated from it."""
-    from training.cases import simulate_folder
+    from training.data.cases import simulate_folder
     from training_data import SMALL
 
     folder = tmp_path_factory.mktemp("cases")

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 import ctmar
 from ctmar.files import read_scan
-from ctmar.metal import METAL_HU
+from ctmar.metal.rules import METAL_HU
 from ctmar.names import TITLES
 
 TARGET = Path(__file__).parents[1] / "docs/real-scans.jpg"

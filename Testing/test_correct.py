@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ctmar
-from ctmar.demo import error_hu
+from ctmar.commands.demo import error_hu
 from ctmar.engine import Engine
 from ctmar.phantom import make_phantom
 

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 from skimage.transform import radon
 
-from ctmar import demo
-from ctmar.cli import main
+from ctmar.commands import demo
+from ctmar.commands.cli import main
 from ctmar.phantom import _project, _reconstruct, make_phantom
 
 SIZE = 192

@@ -12,8 +12,8 @@ from training.simulator.settings import PRESETS
 
 
 def list_models(arguments: argparse.Namespace) -> None:
-    from ctmar.model import Model
-    from training.recipe import RECIPES, read_recipe
+    from ctmar.networks.model import Model
+    from training.fitting.recipe import RECIPES, read_recipe
 
     for name in sorted(path.stem for path in RECIPES.glob("*.toml")):
         model = Model(read_recipe(name).model)
@@ -21,28 +21,28 @@ def list_models(arguments: argparse.Namespace) -> None:
 
 
 def simulate(arguments: argparse.Namespace) -> None:
-    from training.cases import simulate_folder
+    from training.data.cases import simulate_folder
 
     options = arguments.seed, arguments.workers, arguments.keep
     simulate_folder(arguments.clean, arguments.cases, arguments.count, PRESETS[arguments.preset], *options)
 
 
 def convert(arguments: argparse.Namespace) -> None:
-    from training import datasets
+    from training.data import datasets
 
     datasets.convert(arguments.data, arguments.cases, arguments.split, arguments.hold_out, arguments.workers)
 
 
 def train(arguments: argparse.Namespace) -> None:
-    from training import trainer
-    from training.recipe import read_recipe
+    from training.fitting import trainer
+    from training.fitting.recipe import read_recipe
 
     recipe = read_recipe(arguments.recipe, arguments.set)
     trainer.train(recipe, arguments.cases, arguments.validation, arguments.out, arguments.device, arguments.start)
 
 
 def finetune(arguments: argparse.Namespace) -> None:
-    from training.finetune import fine_tune
+    from training.fitting.finetune import fine_tune
 
     options = arguments.method, arguments.count, arguments.workers, arguments.device, arguments.set
     print(f"The weights that did best on the held-out patients: {fine_tune(arguments.scans, arguments.out, *options)}")
@@ -68,8 +68,8 @@ _PROTOCOL_OPTIONS = {
 
 
 def _on_simulated(arguments: argparse.Namespace) -> str:
-    from training import quality
-    from training.benchmark.methods import open_engine
+    from training.evaluation import quality
+    from training.evaluation.methods import open_engine
 
     engines = {name: open_engine(name, arguments.device) for name in arguments.methods}
     options = arguments.count or 200, arguments.seed, PRESETS[arguments.preset], arguments.sheet
@@ -78,9 +78,9 @@ def _on_simulated(arguments: argparse.Namespace) -> str:
 
 def _on_pairs(arguments: argparse.Namespace) -> str:
     from ctmar.devices import choose_device
-    from training.benchmark import aapm, protocols, report
-    from training.benchmark.methods import open_method
-    from training.datasets import open_dataset
+    from training.data.datasets import open_dataset
+    from training.evaluation import aapm, protocols, report
+    from training.evaluation.methods import open_method
 
     protocol: protocols.Protocol = protocols.GraphMARProtocol()
     if arguments.protocol == "marmamba":
@@ -93,7 +93,7 @@ def _on_pairs(arguments: argparse.Namespace) -> str:
 
 
 def _on_real(arguments: argparse.Namespace) -> str:
-    from training.benchmark import fid
+    from training.evaluation import fid
 
     if not arguments.reference:
         raise MarError("FID compares with metal-free scans. Name a folder of them with --reference.")
@@ -101,8 +101,8 @@ def _on_real(arguments: argparse.Namespace) -> str:
 
 
 def analyse(arguments: argparse.Namespace) -> None:
-    from training import analysis
-    from training.benchmark.methods import open_engine
+    from training.evaluation import analysis
+    from training.evaluation.methods import open_engine
 
     _check_folders(arguments.picture)
     model = open_engine(arguments.weights, "cpu").model

@@ -14,16 +14,17 @@ import slicer.util
 
 from ctmar import MarError
 from ctmar.api import Progress
-from ctmar.calibration import Calibrate
 from ctmar.result import METAL
-from SlicerMARLib import Installer, Volumes
-from SlicerMARLib.Blender import Blender
-from SlicerMARLib.OutputNodes import PREFIX, SOFT_TISSUE, OutputNodes, addOutputNodes, colourLabels, setWindow
-from SlicerMARLib.Run import Cancelled, Run, Steps
-from SlicerMARLib.Segments import BONE_HU, addSegmentation
+from ctmar.volume.calibration import Calibrate
+from SlicerMARLib.Nodes import Volumes
+from SlicerMARLib.Nodes.Blender import Blender
+from SlicerMARLib.Nodes.OutputNodes import PREFIX, SOFT_TISSUE, OutputNodes, addOutputNodes, colourLabels, setWindow
+from SlicerMARLib.Nodes.Segments import BONE_HU, addSegmentation
+from SlicerMARLib.Nodes.Volumes import Volume, volumeLike
 from SlicerMARLib.Translation import tr as _
-from SlicerMARLib.Volumes import Volume, volumeLike
-from SlicerMARLib.Worker import Job, Worker, sharedWorker
+from SlicerMARLib.Worker import Installer
+from SlicerMARLib.Worker.Client import Job, Worker, sharedWorker
+from SlicerMARLib.Worker.Run import Cancelled, Run, Steps
 
 FilePath = str | os.PathLike[str]
 Segment = tuple[Any, str]

@@ -55,7 +55,7 @@ class MARWidget(ScriptedLoadableModuleWidget):
     logicClass: type[MARLogic]
 
     def setup(self) -> None:
-        from SlicerMARLib.Panel import Panel
+        from SlicerMARLib.UI.Panel import Panel
 
         super().setup()
         self.logic = self.logicClass()

@@ -26,7 +26,7 @@ def settle(panel: Any) -> None:
 
 def clickThroughTutorial(test: unittest.TestCase, moduleName: str) -> None:
     """Adds the phantom and its results to the scene, and resets the module's settings."""
-    from ctmar.demo import error_hu
+    from ctmar.commands.demo import error_hu
     from ctmar.phantom import make_phantom
 
     panel = slicer.util.getModuleWidget(moduleName).panel

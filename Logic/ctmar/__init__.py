@@ -2,8 +2,8 @@
 
 from ctmar.api import METHODS, correct, find_metal
 from ctmar.errors import MarError
-from ctmar.orientation import axial_axis
 from ctmar.result import Result, blend
+from ctmar.volume.orientation import axial_axis
 
 __version__ = "0.1.0"
 __all__ = ["METHODS", "MarError", "Result", "axial_axis", "blend", "correct", "find_metal"]

@@ -2,7 +2,7 @@
 
 import sys
 
-from ctmar.cli import main
+from ctmar.commands.cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

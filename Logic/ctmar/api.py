@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctmar.calibration import Calibrate
 from ctmar.errors import MarError
-from ctmar.orientation import Orientation
 from ctmar.result import Result, cast_like
-from ctmar.volume import Volume
+from ctmar.volume.axial import Volume
+from ctmar.volume.calibration import Calibrate
+from ctmar.volume.orientation import Orientation
 
 if TYPE_CHECKING:
     from ctmar.engine import Engine

@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ctmar import weights as weight_files
 from ctmar.devices import choose_device
 from ctmar.errors import MarError
-from ctmar.field import Box, feather, find_box, find_padding
 from ctmar.filters import artifact_size
-from ctmar.guidance import AIR_HU, li_change, nmar_change
-from ctmar.model import Model
+from ctmar.networks import weights as weight_files
+from ctmar.networks.model import Model
 from ctmar.planes import describe
+from ctmar.planes.guidance import AIR_HU, li_change, nmar_change
 from ctmar.result import FULL_ATTENTION_HU, cast_like
+from ctmar.volume.field import Box, feather, find_box, find_padding
 
 CLASSICAL = {"li": li_change, "nmar": nmar_change}
 HU_RANGE = (-8000.0, 30000.0)

@@ -14,10 +14,10 @@ from PIL import Image
 from scipy import ndimage
 
 from ctmar import __version__
-from ctmar.checks import checked_spacing
 from ctmar.names import TITLES
-from ctmar.orientation import Orientation
 from ctmar.result import FULL_ATTENTION_HU, Result
+from ctmar.volume.checks import checked_spacing
+from ctmar.volume.orientation import Orientation
 
 WORST_SLICES, LISTED_IMPLANTS = 4, 50
 WINDOWS_HU = {"soft": (-260, 340), "bone": (-500, 1500)}

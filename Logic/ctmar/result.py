@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ctmar.calibration import Scale
 from ctmar.errors import MarError
+from ctmar.volume.calibration import Scale
 
 FULL_ATTENTION_HU = 200.0
 MILD_HU, SEVERE_HU = 30.0, 100.0
 MILD, SEVERE, METAL = 1, 2, 3
+DOUBTFUL_HU = 100.0
+"""From this uncertainty up, a value is not to be trusted."""
 _BLOCK_VOXELS = 512 * 512  # Its temporaries stay in the cache.
 _MOST_WORKERS = 4
 
@@ -88,6 +90,10 @@ class Result:
     """Things the user should be told, such as that no metal was found."""
     scale: Scale = field(default_factory=Scale)
     """How the values of `original` and `corrected` relate to HU."""
+    uncertainty: np.ndarray | None = None
+    """The error that is expected to remain, in HU. None for classical methods and weights that predict none."""
+    metal_share: np.ndarray | None = None
+    """How much of each voxel is metal, from 0 to 255. `metal` is from 128 up. None for a user's mask or threshold."""
 
     def blend(self, threshold: float = 0.5, tau: float = 1.0) -> np.ndarray:
         """The full correction where attention exceeds `threshold`, and the share `tau` of it elsewhere."""

@@ -32,8 +32,8 @@ FEW = 4
 SAGITTAL = (0, 0, 1, 1, 0, 0, 0, 1, 0)
 # A child's ru_maxrss starts from its parent's, and VmHWM does not.
 COMMAND = """
-import pathlib, sys, ctmar.cli
-status = ctmar.cli.main()
+import pathlib, sys, ctmar.commands.cli
+status = ctmar.commands.cli.main()
 print(pathlib.Path("/proc/self/status").read_text() if sys.platform == "linux" else "")
 sys.exit(status)
 """

@@ -28,7 +28,7 @@ import sys, time
 start = time.perf_counter()
 import torch
 imported = time.perf_counter()
-import ctmar.cli, ctmar.engine
+import ctmar.commands.cli, ctmar.engine
 correct = ctmar.engine.Engine._correct_batch
 def report(*arguments):
     correct(*arguments)
@@ -36,7 +36,7 @@ def report(*arguments):
     __import__("os")._exit(0)
 ctmar.engine.Engine._correct_batch = report
 sys.argv = ["ctmar", "correct", *sys.argv[1:]]
-ctmar.cli.main()
+ctmar.commands.cli.main()
 """
 
 

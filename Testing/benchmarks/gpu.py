@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ctmar import METHODS, weights
+from ctmar import METHODS
 from ctmar.engine import CLASSICAL, Engine
 from ctmar.kernels import gpu, projection
-from ctmar.metal import find_metal
+from ctmar.metal.rules import find_metal
+from ctmar.networks import weights
 from ctmar.phantom import make_phantom
 
 

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from ctmar.kernels.scan import sample_inputs, selective_scan, working_backends
-from ctmar.kernels.scan_trust import disagreement
+from ctmar.kernels.scan.trust import disagreement
 from ctmar.networks.marmamba import MARMamba
 
 BLOCKS_PER_LEVEL = (3, 4, 4, 4)
@@ -125,7 +125,7 @@ def main():
     if options.inference:
         report_inference(options)
     if options.sweep:
-        from ctmar.kernels import scan_triton
+        from ctmar.kernels.scan import on_triton as scan_triton
 
         for launch in LAUNCHES:
             scan_triton.LAUNCH = scan_triton.Launch(*launch)

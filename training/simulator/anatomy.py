@@ -12,11 +12,11 @@ from scipy import ndimage
 from torch.nn import functional
 
 from ctmar.errors import MarError
-from ctmar.field import find_padding
-from ctmar.metal import CORE_HU
+from ctmar.metal.rules import CORE_HU
+from ctmar.volume.field import find_padding
+from training.data.volumes import Volume, find_volumes
 from training.simulator.chance import Chance
 from training.simulator.settings import Settings
-from training.volumes import Volume, find_volumes
 
 MOST_SLICES = 64  # Per volume: neighbouring thin slices add memory and little variety.
 OVERVIEW = 160

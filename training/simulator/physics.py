@@ -14,7 +14,7 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from ctmar.field import Box
+from ctmar.volume.field import Box
 from training.simulator import spectra
 from training.simulator.anatomy import Anatomy
 from training.simulator.chance import Chance

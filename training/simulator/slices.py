@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import ndimage
 
-from ctmar.field import Box, find_box
-from ctmar.metal import FAINT_HU, metal_in_slice
+from ctmar.metal.rules import FAINT_HU, metal_in_slice
+from ctmar.volume.field import Box, find_box
 from training.simulator.anatomy import Anatomy, Source, draw_anatomy, pick_source
 from training.simulator.chance import Chance
 from training.simulator.physics import metal_effect

@@ -18,13 +18,13 @@ from pydicom.uid import ExplicitVRLittleEndian, generate_uid
 from pydicom.valuerep import format_number_as_ds
 
 from ctmar import __version__
-from ctmar.checks import check_array, check_finite, checked_spacing
 from ctmar.errors import MarError
 from ctmar.files.dicom_headers import CT_IMAGE, WRITER, Frame, FrameTags, discreet, open_dicom
 from ctmar.files.dicom_series import Series, find_series, read_headers
 from ctmar.files.outputs import check_outputs, staged_outputs
 from ctmar.names import TITLES
-from ctmar.orientation import AXIAL, Orientation
+from ctmar.volume.checks import check_array, check_finite, checked_spacing
+from ctmar.volume.orientation import AXIAL, Orientation
 
 WARNING = "Research use only, not for diagnosis or dose calculation."
 NO_PATIENT = "The input is not DICOM, so the series has a new study and a made-up patient ID."

@@ -10,13 +10,13 @@ import SimpleITK as sitk
 from pydicom import Dataset
 from pydicom.dataset import FileMetaDataset
 
-from ctmar.checks import check_planes, check_size
 from ctmar.errors import MarError
 from ctmar.files.dicom_export import save_dicom
 from ctmar.files.dicom_headers import CT_IMAGE, ENHANCED_CT, damaged_error, discreet, open_dicom
 from ctmar.files.dicom_series import Series, grouped
 from ctmar.files.images import quiet
 from ctmar.files.scan import Scan
+from ctmar.volume.checks import check_planes, check_size
 
 _PIXEL_TAGS = (
     *("SamplesPerPixel", "NumberOfFrames", "Rows", "Columns"),

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 import SimpleITK as sitk
 
-from ctmar.checks import check_size
 from ctmar.errors import MarError
 from ctmar.files import nifti
 from ctmar.files.scan import Scan
+from ctmar.volume.checks import check_size
 
 NIFTI = (".nii", ".nii.gz")
 HEADERS = (".nhdr", ".mhd")

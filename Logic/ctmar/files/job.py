@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ctmar.api import METHODS, Progress, correct
-from ctmar.calibration import Calibrate
 from ctmar.errors import MarError
 from ctmar.files import Scan, read_scan
 from ctmar.files.images import NIFTI, SUFFIXES, check_fits, files_of, suffix_of, write_image
 from ctmar.files.outputs import check_outputs, staged_outputs
 from ctmar.files.regrid import Grid, is_even
 from ctmar.files.scan import mask_on_grid
-from ctmar.orientation import Orientation
 from ctmar.result import Result
+from ctmar.volume.calibration import Calibrate
+from ctmar.volume.orientation import Orientation
 
 
 @dataclass(frozen=True)

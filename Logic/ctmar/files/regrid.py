@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ctmar.checks import check_size
 from ctmar.files.scan import Scan
 from ctmar.result import cast_like
+from ctmar.volume.checks import check_size
 
 _EXACT = 0.05  # Of a voxel. Headers round their positions.
 _MOST_GROWTH = 4

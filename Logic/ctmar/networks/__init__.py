@@ -13,14 +13,14 @@ if TYPE_CHECKING:
 
 ARCHITECTURES = {
     "unet": "unet.CompactUNet",
-    "fbpconvnet": "fbpconvnet.FBPConvNet",
-    "frednet": "frednet.FredNet",
-    "proct": "proct.ProCT",
-    "dudonet": "dudonet.DuDoNet",
+    "fbpconvnet": "comparisons.fbpconvnet.FBPConvNet",
+    "frednet": "comparisons.frednet.FredNet",
+    "proct": "comparisons.proct.ProCT",
+    "dudonet": "comparisons.dudonet.DuDoNet",
     "marmamba": "marmamba.MARMamba",
-    "marvit": "transformers.MARViT",
-    "marpvt": "transformers.MARPVT",
-    "marformer": "transformers.MARformer",
+    "marvit": "comparisons.transformers.MARViT",
+    "marpvt": "comparisons.transformers.MARPVT",
+    "marformer": "comparisons.transformers.MARformer",
 }
 ENTRY_POINTS = "ctmar.networks"
 """The group under which installed packages offer their own. A weight file can name no other code."""
@@ -28,7 +28,7 @@ ENTRY_POINTS = "ctmar.networks"
 
 def _find(architecture: str) -> Callable[..., nn.Module]:
     if architecture in ARCHITECTURES:
-        module, name = ARCHITECTURES[architecture].split(".")
+        module, name = ARCHITECTURES[architecture].rsplit(".", 1)
         return getattr(importlib.import_module(f"{__name__}.{module}"), name)
     from importlib.metadata import entry_points
 

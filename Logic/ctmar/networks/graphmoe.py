@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ctmar.errors import MarError
-from ctmar.graphs import ArtifactGraph, Geometry, artifact_graph
+from ctmar.planes.graphs import ArtifactGraph, Geometry, artifact_graph
 
 Tap = Callable[[Tensor, int], Tensor]
 """Called by a backbone with a feature map and its stride; returns the map to go on with."""

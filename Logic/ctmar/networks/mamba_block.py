@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ctmar.kernels.mamba_layers import depthwise, linear, norm
+from ctmar.kernels.mamba.layers import depthwise, linear, norm
 from ctmar.kernels.scan import selective_scan
 
 STATES = 16

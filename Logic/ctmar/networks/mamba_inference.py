@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ctmar.kernels import mamba_cpu
 from ctmar.kernels.cpu import in_parallel
-from ctmar.kernels.mamba_vector import LANES
-from ctmar.kernels.scan_cpu import CHUNK
+from ctmar.kernels.mamba import on_cpu
+from ctmar.kernels.mamba.vectors import LANES
+from ctmar.kernels.scan.on_cpu import CHUNK
 from ctmar.networks.mamba_block import STATES
 from ctmar.networks.trunk import Shuffle, Stage, Trunk, Unshuffle
 
 
 class Image(NamedTuple):
-    """An image in the layout of `mamba_cpu`."""
+    """An image in the layout of the CPU kernels."""
 
     rows: np.ndarray
     width: int
@@ -83,7 +83,7 @@ def _convolve(convolution: Any, image: Image) -> Image:
     layer = _layer(weight.transpose(0, 3, 2, 1), _array(convolution.bias))
     out = Image.blank(height, layer.shape[1], image.width)
     image.rows[:, :, image.width :] = 0
-    in_parallel(mamba_cpu.convolve, height, out.rows, image.rows, layer, image.width, weight.shape[2])
+    in_parallel(on_cpu.convolve, height, out.rows, image.rows, layer, image.width, weight.shape[2])
     return out
 
 
@@ -100,12 +100,12 @@ def _block(block: Any, image: Image, spare: np.ndarray) -> None:
             _branch(getattr(mixer, mixer.names[branch]), mixer.flips[branch], firsts[branch], Image(spare, width))
 
     firsts = np.array(mixer.thirds, np.intp) * mixer.third
-    by_rows(mamba_cpu.open_block, height, channels, _pointwise(mixer.proj_1, norm=block.norm1["body"]))
+    by_rows(on_cpu.open_block, height, channels, _pointwise(mixer.proj_1, norm=block.norm1["body"]))
     in_parallel(branches, len(firsts))
     proj_2, fc1 = _pointwise(mixer.proj_2, scale=block.layer_scale_1), _pointwise(mlp.fc1, norm=block.norm2["body"])
-    by_rows(mamba_cpu.join_branches, height, channels, firsts, proj_2, fc1)
+    by_rows(on_cpu.join_branches, height, channels, firsts, proj_2, fc1)
     fc2 = _pointwise(mlp.fc2, scale=block.layer_scale_2)
-    by_rows(mamba_cpu.close_block, (height + 1) // 2, 2 * channels + 3, _taps(mlp.dwconv["conv0"]), fc2)
+    by_rows(on_cpu.close_block, (height + 1) // 2, 2 * channels + 3, _taps(mlp.dwconv["conv0"]), fc2)
 
 
 def _branch(branch: Any, flips: tuple[int, ...], first: int, thirds: Image) -> None:
@@ -124,7 +124,7 @@ def _branch(branch: Any, flips: tuple[int, ...], first: int, thirds: Image) -> N
     weights = (layers, _taps(mamba.conv1d), rates, _array(mamba.D), affine)
     bc, state, decays = _zeros(thirds.rows.shape[2], 2 * STATES), _zeros(*rates.shape), _zeros(CHUNK, STATES)
     scratch = (thirds.scratch(5 * len(rates) + 2), bc, state, decays)
-    mamba_cpu.mamba(thirds.rows, first, 1 in flips, 2 in flips, thirds.width, *weights, *scratch)
+    on_cpu.mamba(thirds.rows, first, 1 in flips, 2 in flips, thirds.width, *weights, *scratch)
 
 
 def _pointwise(convolution: Any, norm: Any = None, scale: Tensor | None = None) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ctmar.errors import MarError
-from ctmar.kernels.mamba_layers import uses_triton
+from ctmar.kernels.mamba.layers import uses_triton
 from ctmar.kernels.scan import best_backend
 from ctmar.networks.mamba_block import BRANCHES, FLIPS, POOLS, STATES, Block, FlipMamba, Mamba, PoolingFeedForward
 from ctmar.networks.trunk import Trunk

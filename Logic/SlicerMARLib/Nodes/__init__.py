@@ -1,0 +1,1 @@
+"""Scans and results as MRML nodes. Nothing here imports Qt."""

@@ -1,0 +1,1 @@
+"""The process that does the computing, and what it needs installed."""

@@ -1,0 +1,1 @@
+"""The layers of an MS-Mamba block, apart from its scan."""

@@ -1,0 +1,1 @@
+"""Is it CT, on what scale, which way up, and where is its field of view?"""

@@ -1,0 +1,279 @@
+"""The real panel code, clicked in a real Qt window against a slicer-core scene."""
+
+import sys
+import time
+import unittest
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import slicer
+from slicer.util import addVolumeFromArray, arrayFromVolume
+
+import ctmar
+from ctmar.phantom import make_phantom
+from desktop import ctk, open_desktop, qt
+from slicer_scene import add_phantom, open_scene, render, reopen
+from SlicerMARLib.SelfTest import runAll, settle
+from SlicerMARLib.Worker import Installer
+from SlicerMARLib.Worker.Client import sharedWorker
+from SlicerMARLib.Worker.Run import Run
+
+
+@pytest.fixture(scope="module")
+def phantom():
+    return make_phantom(size=128)
+
+
+@pytest.fixture
+def desktop(tmp_path, monkeypatch):
+    with open_scene(tmp_path / "cache") as (_, logics), open_desktop(logics) as opened:
+        yield opened
+        monkeypatch.setattr(sharedWorker, "stopIfIdle", lambda: None)  # Spares the next test the import of torch.
+
+
+@pytest.fixture
+def panel(desktop, phantom):
+    """GraphMAR's panel on a scene with one scan, set to the quick NMAR."""
+    add_phantom(phantom)
+    widget = desktop.widget("GraphMARModule")
+    widget.enter()
+    choose(widget.panel, "method", "nmar")
+    settle(widget.panel)
+    return widget.panel
+
+
+def choose(panel, name, value):
+    box = panel.form.controls[name]
+    box.currentIndex = box.findData(value)
+
+
+def press(panel, name):
+    button = getattr(panel.form, name + "Button")
+    assert button.enabled
+    button.click()
+    settle(panel)
+
+
+def layers(desktop, view):
+    composite, scene = desktop.logics[view].GetSliceCompositeNode(), slicer.mrmlScene
+    return tuple(
+        scene.GetNodeByID(one or "") for one in (composite.GetBackgroundVolumeID(), composite.GetLabelVolumeID())
+    )
+
+
+def volume_names():
+    return {node.GetName() for node in slicer.util.getNodesByClass("vtkMRMLVolumeNode")}
+
+
+def test_the_stand_in_rejects_what_pythonqt_rejects(desktop):
+    label, slider = qt.QLabel("a"), ctk.ctkSliderWidget()
+    for mistake in (
+        lambda: label.text(),
+        lambda: label.setText(text="b"),
+        lambda: setattr(label, "mine", 1),
+        lambda: slider.setRange(0, 1),
+        lambda: slider.setMinimum(0),
+        lambda: slider.connect("valueChanged(int)", print),
+        lambda: qt.QComboBox().currentIndex(),
+    ):
+        with pytest.raises((AttributeError, TypeError, ValueError)):
+            mistake()
+    received = []
+    slider.connect("valueChanged(double)", lambda defaulted="kept": received.append(defaulted))
+    slider.value = 3
+    assert received == [3]
+
+
+def test_both_self_tests_pass(desktop, monkeypatch):
+    statuses = []
+    monkeypatch.setattr(slicer.util, "exit", statuses.append)
+    for name in ("GraphMARModule", "MARMambaModule"):
+        assert issubclass(getattr(desktop.module(name), f"{name}Test"), unittest.TestCase)
+    runAll()
+    assert statuses == [0]
+    first, second = (widget.panel.settings for widget in desktop.widgets.values())
+    assert first.node is not second.node
+
+
+def test_the_module_describes_itself_and_registers_the_sample(desktop, monkeypatch):
+    parent, sources = SimpleNamespace(), []
+    registry = SimpleNamespace(registerCustomSampleDataSource=lambda **source: sources.append(source))
+    monkeypatch.setitem(sys.modules, "SampleData", SimpleNamespace(SampleDataLogic=registry))
+    monkeypatch.setattr(slicer.util, "setSliceViewerLayers", lambda **layers: sources.append(layers))
+    desktop.module("GraphMARModule").GraphMARModule(parent)
+    assert (parent.title, parent.categories) == ("GraphMAR", ["Filtering"])
+    desktop.on_startup[0]()
+    sources[0]["customDownloader"](None)
+    assert sources[1]["background"].GetName() == "MetalPhantom"
+
+
+def test_metal_is_shown_before_running_and_follows_the_threshold(desktop, panel, phantom):
+    volume = panel.settings["input"]
+    assert layers(desktop, "Red") == (volume, panel.metal.node)
+    assert "4" in panel.form.metalLabel.text
+    picture = render(desktop.logics["Red"]).astype(int)
+    assert (picture[..., 2] - picture[..., 0] > 100).sum() > 50  # Blue is on screen.
+    assert not panel.form.controls["metalThreshold"].visible
+    choose(panel, "metalSource", "threshold")
+    panel.form.controls["metalThreshold"].value = 900
+    settle(panel)
+    assert panel.form.controls["metalThreshold"].visible
+    np.testing.assert_array_equal(arrayFromVolume(layers(desktop, "Red")[1]) > 0, phantom.corrupted >= 900)
+    assert volume_names() == {"CT", panel.metal.node.GetName()}
+
+
+def test_apply_compares_in_linked_views(desktop, panel):
+    press(panel, "apply")
+    nodes, left, right = panel.results.outputs, desktop.logics["Red"], desktop.logics["Yellow"]
+    assert (layers(desktop, "Red"), layers(desktop, "Yellow")) == ((nodes.input, None), (nodes.corrected, None))
+    layout = slicer.mrmlScene.GetFirstNodeByClass("vtkMRMLLayoutNode")
+    assert layout.GetViewArrangement() == layout.SlicerLayoutSideBySideView
+    assert all(view.GetSliceCompositeNode().GetLinkedControl() for view in (left, right))
+    assert not np.array_equal(render(left), render(right))
+    assert panel.form.deviceLabel.text.startswith(("CPU, because", "GPU"))
+
+    panel.form.controls["attentionThreshold"].value = 1
+    panel.form.controls["tau"].value = 0
+    assert panel.results.busy  # What is on screen has changed before the rest.
+    np.testing.assert_array_equal(render(left), render(right))
+    press(panel, "bone")
+    assert [node.GetDisplayNode().GetWindow() for node in (nodes.input, nodes.corrected)] == [1800, 1800]
+    press(panel, "softTissue")
+    assert nodes.input.GetDisplayNode().GetWindow() == 400
+    choose(panel, "view", "difference")
+    panel.form.controls["showLabels"].checked = True
+    assert (layers(desktop, "Red")[1], layers(desktop, "Yellow")[0]) == (nodes.labels, nodes.difference)
+    assert not arrayFromVolume(nodes.difference).any()
+
+
+def test_previews_share_a_warm_worker_and_give_way_to_the_result(desktop, panel):
+    previews, process = {}, sharedWorker.process
+    for index in (1, 2, 3):
+        desktop.logics["Red"].SetSliceOffset(-35 + 40 * index)
+        press(panel, "preview")
+        assert panel.results.outputs, panel.form.statusLabel.text
+        previews[index] = arrayFromVolume(panel.results.outputs.corrected)[0].copy()
+        assert ("no metal" in panel.form.statusLabel.text) == (index == 2)
+        assert render(desktop.logics["Yellow"]).any()
+    assert sharedWorker.process is process
+    press(panel, "apply")
+    for index, preview in previews.items():
+        np.testing.assert_array_equal(preview, arrayFromVolume(panel.results.outputs.corrected)[index])
+    assert not any("preview" in name for name in volume_names())
+
+
+def test_settings_and_sliders_survive_reopening(desktop, panel, phantom, tmp_path):
+    press(panel, "apply")
+    press(panel, "segment")
+    choose(panel, "metalSource", "segment")
+    selector = panel.form.controls["metalSegmentID"]
+    selector.setCurrentNode(panel.results.outputs.part("Segmentation"))
+    selector.setCurrentSegmentID("Metal")
+    settle(panel)
+    panel.form.controls["tau"].value = 0.25
+    panel.results.finish()
+    reopen(slicer.mrmlScene, tmp_path / "scene.mrb")
+    settle(panel)
+
+    controls, expected = panel.form.controls, ctmar.correct(phantom.corrupted, phantom.spacing, "nmar")
+    assert (controls["tau"].value, controls["method"].currentText) == (0.25, "NMAR, for comparison")
+    assert panel.metal.sliceCount == 4
+    assert sum("Metal found" in name for name in volume_names()) == 1
+    corrected = controls["result"].currentNode()
+    np.testing.assert_array_equal(arrayFromVolume(corrected), expected.blend(0.5, 0.25))
+    controls["attentionThreshold"].value = 0.2
+    settle(panel)
+    np.testing.assert_array_equal(arrayFromVolume(corrected), expected.blend(0.2, 0.25))
+
+
+def test_each_result_keeps_its_own_blend(panel):
+    press(panel, "apply")
+    first = panel.results.outputs
+    choose(panel, "method", "li")
+    press(panel, "apply")
+    second = panel.results.outputs
+    panel.form.controls["tau"].value = 0.1
+    panel.form.controls["result"].setCurrentNode(first.corrected)
+    assert (panel.form.controls["tau"].value, first.blend[1], second.blend[1]) == (1, 1, 0.1)
+    slicer.mrmlScene.RemoveNode(first.input)
+    panel.form.controls["tau"].value = 0.5
+    assert "was deleted" in panel.form.statusLabel.text
+    assert panel.form.controls["tau"].value == 1
+
+
+def test_the_device_is_explained_under_advanced(panel):
+    panel.form.advancedSection.collapsed = False
+    settle(panel)
+    assert panel.form.deviceLabel.text.startswith(("CPU, because", "GPU"))
+    choose(panel, "device", "cpu")
+    settle(panel)
+    assert panel.form.deviceLabel.text == "CPU, as chosen."
+
+
+def test_errors_are_shown_with_what_to_do(panel, phantom):
+    choose(panel, "method", "")
+    panel.form.controls["weights"].currentPath = "<b>nowhere.safetensors"
+    press(panel, "apply")
+    assert "<b>nowhere.safetensors does not exist" in panel.form.statusLabel.text
+    assert panel.form.statusLabel.textFormat == qt.Qt.PlainText
+    noise = np.random.default_rng(0).exponential(3, phantom.corrupted.shape).astype(np.float32) * 900
+    panel.form.controls["input"].setCurrentNode(addVolumeFromArray(noise * (noise > 2500)))
+    settle(panel)
+    assert "Voxel values under Advanced" in panel.form.metalLabel.text
+    assert panel.form.applyButton.enabled
+
+
+def test_first_use_asks_once_then_installs_and_runs(desktop, panel, monkeypatch):
+    installed = []
+
+    def install(run):
+        yield
+        installed.append(True)
+
+    monkeypatch.setattr(Installer, "isReady", lambda: bool(installed))
+    monkeypatch.setattr(panel.logic, "startInstall", lambda plan: Run(install))
+    desktop.answer = False
+    press(panel, "apply")
+    assert "Nothing was installed" in panel.form.statusLabel.text
+    desktop.answer = True
+    press(panel, "apply")
+    assert panel.results.outputs is not None
+    press(panel, "apply")
+    assert (len(desktop.questions), installed) == (2, [True])
+
+
+def test_progress_shows_while_the_window_stays_alive(panel, phantom):
+    panel.form.controls["input"].setCurrentNode(addVolumeFromArray(np.tile(phantom.corrupted, (40, 1, 1))))
+    panel.form.applyButton.click()
+    deadline = time.monotonic() + 120
+    while "left" not in panel.form.statusLabel.text:
+        assert panel.form.cancelButton.enabled and not panel.form.applyButton.enabled and time.monotonic() < deadline
+        slicer.app.processEvents()
+        time.sleep(0.005)
+    assert 0 < panel.form.progressBar.value <= panel.form.progressBar.maximum == 160
+    settle(panel)
+    assert not panel.form.progressBar.visible
+
+
+@pytest.mark.parametrize("ending", ["cancel", "delete", "close"])
+def test_a_run_can_be_ended_in_any_way(panel, ending):
+    panel.form.applyButton.click()
+    while not sharedWorker.jobs:
+        slicer.app.processEvents()
+    scene = slicer.mrmlScene
+    {
+        "cancel": panel.form.cancelButton.click,
+        "delete": lambda: scene.RemoveNode(panel.settings["input"]),
+        "close": scene.Clear,
+    }[ending]()
+    settle(panel)
+    assert not any("NMAR" in name for name in volume_names())
+    assert not sharedWorker.running
+    assert panel.form.applyButton.enabled == (ending == "cancel")
+
+
+def test_leaving_the_module_frees_the_worker_and_the_scene(desktop, panel):
+    desktop.widget("GraphMARModule").exit()
+    assert not sharedWorker.running
+    assert volume_names() == {"CT"}

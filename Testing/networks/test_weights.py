@@ -1,0 +1,55 @@
+import json
+import os
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import ctmar
+from ctmar.networks import weights
+from ctmar.networks.model import Model, ModelSpec
+
+SMALL = ModelSpec("unet", settings={"widths": [8, 8], "depths": [1, 1]}, graphmoe={"experts": 2})
+
+
+def test_a_saved_model_carries_its_architecture(tmp_path):
+    model = Model(SMALL)
+    weights.save(model, tmp_path / "small.safetensors")
+    loaded = weights.load(tmp_path / "small.safetensors")
+    assert loaded.spec == SMALL
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    path = tmp_path / "new.safetensors"
+    safetensors.torch.save_file({}, path, {"ctmar": json.dumps({"format_version": weights.FORMAT_VERSION + 1})})
+    with pytest.raises(ctmar.MarError, match="newer"):
+        weights.load(path)
+
+
+@pytest.mark.parametrize("name", ["cut.safetensors", "cut.pt"])
+def test_a_truncated_file_is_refused(tmp_path, name):
+    (tmp_path / name).write_bytes(weights.shipped("marmamba").read_bytes()[:100_000])
+    with pytest.raises(ctmar.MarError, match="damaged"):
+        weights.load(tmp_path / name)
+
+
+def test_code_in_a_checkpoint_is_not_run(tmp_path):
+    class MakesFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    torch.save({"module.embedder.weight": MakesFolder()}, tmp_path / "checkpoint")
+    with pytest.raises(ctmar.MarError):
+        weights.load(tmp_path / "checkpoint")
+    assert not (tmp_path / "made").exists()
+
+
+def test_the_authors_checkpoint_corrects_a_saturated_slice(shared):
+    case = np.load(shared / "data/paired/syndeeplesion_16_02_299_m02.npz")
+    hu = case["corrupted"].clip(-1024, 3071)
+    result = ctmar.correct(hu, weights=shared / "data/reference/MARMamba_ckpt")
+    tissue = (case["clean"] > -500) & ~result.metal
+    assert result.method == "marmamba"
+    assert np.abs(result.corrected - case["clean"])[tissue].mean() < 0.6 * np.abs(hu - case["clean"])[tissue].mean()

@@ -1,1 +1,0 @@
-"""Published evaluations: `methods` correct, `protocols` and `aapm` measure, `report` tabulates and draws."""

@@ -1,0 +1,1 @@
+"""Scans, published data sets, and the cases made from them."""

@@ -1,0 +1,110 @@
+"""Cases held on the training device, and random crops of them."""
+
+from __future__ import annotations
+
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ctmar.errors import MarError
+from ctmar.planes import OFFSET_PLANES
+from training.data.cases import CASE_PLANES
+
+DRAW_SIZE = 11
+
+
+class CasePool:
+    """A ring of pixels that holds as many of a folder's cases as fit, and takes in more as training goes on."""
+
+    def __init__(self, folder: Path, gigabytes: float, device: torch.device) -> None:
+        self.folder = folder
+        self.pixels = torch.empty(
+            int(gigabytes * 1e9) // (2 * CASE_PLANES), CASE_PLANES, dtype=torch.half, device=device
+        )
+        self.held: deque[tuple[int, int, int, str]] = deque()
+        """Start, height, width and name, oldest first."""
+        self.end = 0
+        self.waiting: deque[str] = deque()
+        self.seen: set[str] = set()
+
+    def fill(self) -> None:
+        """Take in cases until the folder or the ring is exhausted."""
+        while self.refresh(1) and len(self.held) == len(self.seen):
+            pass
+        if not self.held:
+            raise MarError(f"{self.folder} holds no cases. Make some with `python -m training simulate`.")
+
+    def refresh(self, count: int) -> int:
+        """Take in up to `count` cases: new files first, then those that were pushed out. Returns how many."""
+        if not self.waiting:
+            names = {path.name for path in self.folder.glob("*.npy")}
+            self.waiting.extend(sorted(names - self.seen or names - {name for *_, name in self.held}))
+        taken = 0
+        while self.waiting and taken < count:
+            taken += self._take(self.waiting.popleft())
+        return taken
+
+    def _take(self, name: str) -> bool:
+        try:
+            case = np.load(self.folder / name)
+        except FileNotFoundError:  # A running simulator keeps only its newest cases.
+            return False
+        height, width, _ = case.shape
+        if height * width > len(self.pixels):
+            raise MarError(f"The case {name} is larger than the pool. Raise pool_gigabytes.")
+        if self.end + height * width > len(self.pixels):
+            while self.held and self.held[0][0] >= self.end:
+                self.held.popleft()
+            self.end = 0
+        start, self.end = self.end, self.end + height * width
+        while self.held and start <= self.held[0][0] < self.end:
+            self.held.popleft()
+        self.pixels[start : self.end].copy_(torch.from_numpy(case).flatten(0, 1), non_blocking=True)
+        self.held.append((start, height, width, name))
+        self.seen.add(name)
+        return True
+
+    def state(self) -> dict[str, object]:
+        return {"held": list(self.held), "waiting": list(self.waiting), "seen": sorted(self.seen)}
+
+    def restore(self, state: dict[str, list]) -> None:
+        """Hold the same cases in the same places, so that a resumed run draws the same crops."""
+        for start, _, _, name in state["held"]:
+            self.end = start
+            self._take(name)
+        self.waiting, self.seen = deque(state["waiting"]), set(state["seen"])
+        if not self.held:
+            self.fill()
+
+    def draw(self, random: np.random.Generator, count: int, near_metal: float = 0.65) -> Tensor:
+        """(count, DRAW_SIZE) numbers that describe random crops; `crops` cuts them out."""
+        places = np.array([self.held[index][:3] for index in random.integers(len(self.held), size=count)])
+        points = np.floor(random.random((count, 2)) * places[:, 1:])
+        # Most of the error, and the bone that users want, lies near the metal.
+        pull = np.where(random.random((count, 1)) < near_metal, 1.0, 0.0)
+        jitter, turns = random.uniform(-0.35, 0.35, (count, 2)), random.integers(2, size=(count, 3))
+        return torch.from_numpy(np.hstack([places, points, pull, jitter, turns]))
+
+    def crops(self, draws: Tensor, size: int) -> Tensor:
+        """(B, CASE_PLANES, size, size), flipped and transposed at random. Past a case's edge the weight is zero."""
+        start, shape, point, pull, jitter, flips, swap = draws.split([1, 2, 2, 1, 2, 2, 1], 1)
+        offsets = slice(OFFSET_PLANES[0], OFFSET_PLANES[1] + 1)
+        to_metal = self.pixels[(start + point[:, :1] * shape[:, 1:] + point[:, 1:]).long()[:, 0]][:, offsets]
+        corner = (point - pull * to_metal + (jitter - 0.5) * size).round()
+        corner = torch.minimum(corner, shape - size).clamp_min(0)
+        steps = torch.arange(size, device=draws.device)
+        lines = corner.long()[..., None] + torch.where(flips[..., None] > 0, steps.flip(0), steps)
+        held = torch.minimum(lines, shape.long()[..., None] - 1)
+        index = start.long()[..., None] + held[:, 0, :, None] * shape.long()[:, 1:, None] + held[:, 1, None]
+        inside = (held == lines)[:, 0, :, None] & (held == lines)[:, 1, None]
+        swap = swap[..., None] > 0
+        index, inside = torch.where(swap, index.mT, index), torch.where(swap, inside.mT, inside)
+
+        cases = self.pixels[index].permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        turned = cases[:, offsets] * (1 - 2 * flips.float())[..., None, None]
+        cases[:, offsets] = torch.where(swap[..., None], turned.flip(1), turned)
+        cases[:, -1] *= inside
+        return cases

@@ -1,0 +1,1 @@
+"""Judging methods, on simulated cases and by the papers' protocols."""

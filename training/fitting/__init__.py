@@ -1,0 +1,1 @@
+"""From a recipe and cases to weights."""

@@ -1,0 +1,135 @@
+"""Loss terms, each one number per sample. A recipe weighs them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ctmar.errors import MarError
+from ctmar.networks.model import Prediction
+from ctmar.networks.scalings import WATER_PER_CM
+from ctmar.planes import Planes
+from training.data.cases import Batch
+from training.fitting.perceptual import lpips_network
+from training.fitting.team import team_mean
+
+BONE_HU = 250.0
+
+Term = Callable[[Prediction, Batch], Tensor]
+
+
+def _mean(values: Tensor, weight: Tensor) -> Tensor:
+    return (values * weight).sum((1, 2, 3)) / weight.sum((1, 2, 3)).clamp_min(100)
+
+
+def _error(prediction: Prediction, batch: Batch) -> Tensor:
+    return torch.where(batch.weight > 0, prediction.hu - batch.clean, 0)
+
+
+def _soften(images: Tensor) -> Tensor:
+    """A 3 x 3 binomial blur, without the border."""
+    images = images[..., :-2, :] + 2 * images[..., 1:-1, :] + images[..., 2:, :]
+    return (images[..., :-2] + 2 * images[..., 1:-1] + images[..., 2:]) / 16
+
+
+def restoration(prediction: Prediction, batch: Batch) -> Tensor:
+    """Absolute, squared, low-contrast and bone errors, under a root so that severe cases do not drown mild ones."""
+    error, weight = _error(prediction, batch), batch.weight
+    absolute = _mean(torch.sqrt(error * error + 4) - 2, weight)
+    root_mean_square = torch.sqrt(_mean(error * error, weight) + 1)
+    # Noise hides faint bands and lesions from a per-pixel loss, but not from a reader.
+    broad = _mean(functional.avg_pool2d(error, 8).abs(), functional.avg_pool2d(weight, 8))
+    clean = _soften(batch.clean)
+    found, true = (torch.sigmoid((image - BONE_HU) / 60) for image in (clean + _soften(error), clean))
+    bone = _mean((found - true).abs(), weight[..., 1:-1, 1:-1])
+    return torch.sqrt(absolute + 0.35 * root_mean_square + 0.5 * broad + 600 * bone + 2)
+
+
+def attention(prediction: Prediction, batch: Batch) -> Tensor:
+    """Distance from the true size of the artifact. Overshooting a saturated target costs nothing."""
+    assert prediction.attention is not None
+    predicted = torch.where(batch.attention >= 1, prediction.attention.clamp_max(1), prediction.attention)
+    return _mean(torch.sqrt((predicted - batch.attention) ** 2 + 1e-3), batch.weight)
+
+
+def _normalised(images: Tensor) -> Tensor:
+    low, high = images.amin((2, 3), keepdim=True), images.amax((2, 3), keepdim=True)
+    return (images - low) / (high - low + 1e-8)
+
+
+def _quartered(prediction: Prediction, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention and density at a quarter size, and weights that average over the samples with several implants."""
+    assert prediction.attention is not None
+    density = Planes.of(batch.stack).geometry.density
+    predicted, target = (_normalised(functional.avg_pool2d(image, 4)) for image in (prediction.attention, density))
+    eligible = (target.amax((1, 2, 3)) > 0).float()
+    return predicted, target, eligible / team_mean(eligible.mean()).clamp_min(1e-6)
+
+
+def alignment(prediction: Prediction, batch: Batch) -> Tensor:
+    """GraphMAR's: the squared distance of the attention from the density graph."""
+    predicted, target, weight = _quartered(prediction, batch)
+    return ((predicted - target) ** 2).mean((1, 2, 3)) * weight
+
+
+def alignment_kl(prediction: Prediction, batch: Batch) -> Tensor:
+    """Its ablation: the same two maps as distributions over the pixels, and their Kullback-Leibler divergence."""
+    *maps, weight = _quartered(prediction, batch)
+    predicted, target = (functional.normalize(image.flatten(1) + 1e-6, 1) for image in maps)
+    return (target * (target.log() - predicted.log())).sum(1) * weight
+
+
+def _scanned(batch: Batch) -> Tensor:
+    """The papers' losses count every pixel of the scan alike, those under the metal too."""
+    return ((batch.weight > 0) | Planes.of(batch.stack).metal).float()
+
+
+def l1(prediction: Prediction, batch: Batch) -> Tensor:
+    """GraphMAR's, with -1024 to 3072 HU as 0 to 1."""
+    return _mean((prediction.hu - batch.clean.clamp(-1024, 3072)).abs() / 4096, _scanned(batch))
+
+
+def intermediate(prediction: Prediction, batch: Batch) -> Tensor:
+    """DuDoNet++'s: the same for the slice that its sinogram network gives, outside the metal."""
+    assert prediction.intermediate is not None
+    return _mean((prediction.intermediate - batch.clean).abs() / 4096, (batch.weight > 0).float())
+
+
+def pseudo_huber(prediction: Prediction, batch: Batch) -> Tensor:
+    """MARMamba's, for each pixel's error in attenuation, as in the released code."""
+    error = (prediction.hu - batch.clean) * (WATER_PER_CM / 1000)
+    return _mean(torch.sqrt(error * error + 0.03**2) - 0.03, _scanned(batch))
+
+
+def lpips(prediction: Prediction, batch: Batch) -> Tensor:
+    """MARMamba's. The released code passes attenuation as it is, not mapped to the range that LPIPS expects."""
+    output = torch.where(_scanned(batch) > 0, prediction.hu, batch.clean)
+    images = (WATER_PER_CM * (1 + hu / 1000).expand(-1, 3, -1, -1) for hu in (output, batch.clean))
+    return lpips_network(output.device)(*images).flatten()
+
+
+TERMS: dict[str, Term] = {
+    term.__name__: term
+    for term in (restoration, attention, alignment, alignment_kl, l1, intermediate, pseudo_huber, lpips)
+}
+
+
+def check_terms(weights: Mapping[str, float], scaling: str, device: torch.device) -> None:
+    """Refuse, before any case is read, a loss that cannot be computed."""
+    for name in weights.keys() - TERMS.keys():
+        raise MarError(f"There is no loss term {name!r}. Choose from {', '.join(TERMS)}.")
+    if "intermediate" in weights and scaling != "dual":
+        raise MarError("Only DuDoNet++ has an intermediate slice. Set loss.intermediate = 0.")
+    if "lpips" in weights:
+        lpips_network(device)
+
+
+def total_loss(weights: Mapping[str, float], prediction: Prediction, batch: Batch) -> Tensor:
+    return torch.stack([weight * TERMS[name](prediction, batch).mean() for name, weight in weights.items()]).sum()
+
+
+def body_rmse(prediction: Prediction, batch: Batch) -> Tensor:
+    return torch.sqrt(_mean(_error(prediction, batch) ** 2, (batch.weight == 1).float()))
