@@ -5,16 +5,15 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ctmar.errors import MarError
-from ctmar.result import Result, cast_like
-from ctmar.volume.axial import Volume
+from ctmar.result import Result
+from ctmar.volume.axial import AxialScan, place
 from ctmar.volume.calibration import Calibrate
-from ctmar.volume.orientation import Orientation
 
 if TYPE_CHECKING:
     from ctmar.engine import Engine
@@ -29,26 +28,28 @@ _idle_engines: dict[tuple[str, str], Engine] = {}
 
 
 def find_metal(
-    hu: ArrayLike,
-    spacing: Sequence[float] = (1.0, 1.0, 1.0),
+    hu: Any,
+    spacing: Sequence[float] | None = None,
     *,
     direction: ArrayLike | None = None,
     metal_threshold: float | None = None,
     calibrate: Calibrate = True,
 ) -> np.ndarray:
     """The mask that `correct` would use, after the same checks. It does not need torch."""
-    return Volume(hu, spacing, direction, calibrate, metal_threshold is None).metal(None, metal_threshold)
+    volume = AxialScan(place(hu, spacing, direction, None), calibrate, metal_threshold is None)
+    return _metal(volume, None, metal_threshold)
 
 
 def correct(
-    hu: ArrayLike,
-    spacing: Sequence[float] = (1.0, 1.0, 1.0),
+    hu: Any,
+    spacing: Sequence[float] | None = None,
     method: str = "graphmar",
     *,
     direction: ArrayLike | None = None,
+    origin: ArrayLike | None = None,
     weights: str | os.PathLike[str] | None = None,
     device: str = "auto",
-    metal: ArrayLike | None = None,
+    metal: Any = None,
     metal_threshold: float | None = None,
     calibrate: Calibrate = True,
     slices: Iterable[int] | None = None,
@@ -57,13 +58,15 @@ def correct(
     """Reduce the metal artifacts of a CT scan. The input is left untouched.
 
     Args:
-        hu: Hounsfield units, as (slices, rows, columns) or one slice.
-        spacing: Voxel size in mm, along the array's axes.
+        hu: Hounsfield units, as (slices, rows, columns) or one slice. Or an image, which brings its own geometry:
+            from SimpleITK, nibabel or `ctmar.files.read_scan`.
+        spacing: Voxel size in mm, along the array's axes. The default is 1.
         method: One of `METHODS`.
         direction: A 3×3 matrix whose column j is the unit vector in LPS of array axis j. The default is axial.
+        origin: The first voxel's centre in LPS, in mm. It only places surfaces.
         weights: A file to use in place of the shipped weights.
         device: "auto" (CUDA when it is usable, else the CPU) or a torch device name.
-        metal: A mask to use in place of the automatic one.
+        metal: A mask to use in place of the automatic one: an array of the same shape, or an image.
         metal_threshold: Take everything from this value up, on the input's own scale, as metal.
         calibrate: True calibrates CT that is not in HU and refuses other images. False takes the values as HU.
             A pair gives the values of air and soft tissue. The output always has the input's scale.
@@ -72,27 +75,36 @@ def correct(
     """
     if method not in METHODS:
         raise MarError(f"There is no method {method!r}. Choose one of {', '.join(METHODS)}.")
-    volume = Volume(hu, spacing, direction, calibrate, metal is None and metal_threshold is None)
+    volume = AxialScan(place(hu, spacing, direction, origin), calibrate, metal is None and metal_threshold is None)
     chosen = volume.chosen(slices)
-    mask = volume.metal(metal, metal_threshold)
+    mask = _metal(volume, metal, metal_threshold)
     has_metal = volume.orientation.view(mask).any(axis=(1, 2))
     with _engine(method, weights, device) as engine:
-        if slices is None and volume.scale.is_hu and volume.orientation == Orientation.of(None):
-            corrected, attention = engine.correct(volume.hu, volume.orientation.view(mask), progress)
-        else:
-            corrected, attention = _in_chunks(engine, volume, mask, np.flatnonzero(has_metal & chosen), progress)
+        corrected, attention = _in_chunks(engine, volume, mask, np.flatnonzero(has_metal & chosen), progress)
         return Result(
             original=volume.original,
-            corrected=corrected.reshape(mask.shape),
+            corrected=corrected,
             metal=mask,
-            attention=attention.reshape(mask.shape),
+            attention=attention,
             method=engine.method,
             attention_name=engine.attention_name,
             weights=engine.weights_name,
             device=str(engine.device),
             notes=(*volume.notes, *engine.notes, *([] if has_metal.any() else [NO_METAL])),
             scale=volume.scale,
+            lps_affine=volume.placed.lps_affine,
+            network=engine.network,
+            source=hu,
         )
+
+
+def _metal(volume: AxialScan, mask: Any, threshold: float | None) -> np.ndarray:
+    """The metal, laid out as the input is."""
+    if (given := volume.given_metal(mask, threshold)) is not None:
+        return given
+    from ctmar.metal import rules
+
+    return volume.as_input(rules.find_metal(volume.hu, volume.spacing))
 
 
 @contextmanager
@@ -109,11 +121,11 @@ def _engine(method: str, weights: str | os.PathLike[str] | None, device: str) ->
 
 
 def _in_chunks(
-    engine: Engine, volume: Volume, metal: np.ndarray, indices: np.ndarray, progress: Progress | None
+    engine: Engine, volume: AxialScan, metal: np.ndarray, indices: np.ndarray, progress: Progress | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Correct some axial slices, and put them back in the input's layout and scale."""
     view = volume.orientation.view
-    corrected, attention = volume.original.copy(), np.zeros(metal.shape, np.float32)
+    corrected, attention = volume.original.copy("K"), np.zeros(metal.shape, np.float32)
     count = max(1, _CHUNK_PIXELS // volume.hu[0].size)
     start = 0
 
@@ -125,10 +137,5 @@ def _in_chunks(
         chunk = indices[start : start + count]
         before, mask = (np.ascontiguousarray(part[chunk]) for part in (volume.hu, view(metal)))
         after, view(attention)[chunk] = engine.correct(before, mask, report)
-        if volume.scale.is_hu:
-            view(corrected)[chunk] = after
-            continue
-        for index, old, new in zip(chunk, before, after):
-            values = volume.axial[index] + (new.astype(np.float64) - old) * volume.scale.per_hu
-            np.copyto(view(corrected)[index], cast_like(values, corrected.dtype), where=new != old)
+        volume.put_back(corrected, chunk, after)
     return corrected, attention

@@ -17,6 +17,7 @@ from torch import Tensor
 from ctmar.devices import choose_device
 from ctmar.errors import MarError
 from ctmar.filters import artifact_size
+from ctmar.names import network_title
 from ctmar.networks import weights as weight_files
 from ctmar.networks.model import Model
 from ctmar.planes import describe
@@ -41,12 +42,14 @@ class Engine:
         self.notes: list[str] = []
         self.model: Model | None = None
         self.weights_name: str | None = None
+        self.network: str | None = None
         self.batch_pixels = GPU_BATCH_PIXELS
         self.precision = torch.float16 if self.device.type == "cuda" else torch.float32
         if method not in CLASSICAL:
             path = weight_files.shipped(method) if weights is None else Path(weights)
             self.model = weight_files.load(path).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
             self.method = self.model.method  # The weights decide which network runs.
+            self.network = network_title(self.model.spec.architecture, self.model.uses_graphs)
             self.weights_name = f"{path.name} (sha256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]})"
         elif weights is not None:
             raise MarError(f"The method {method!r} takes no weights. Choose graphmar or marmamba, or leave them out.")

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ctmar.errors import MarError
 from ctmar.volume.calibration import Scale
+from ctmar.volume.foreign import repack
+from ctmar.volume.orientation import affine_of
 
 FULL_ATTENTION_HU = 200.0
 MILD_HU, SEVERE_HU = 30.0, 100.0
@@ -94,6 +97,19 @@ class Result:
     """The error that is expected to remain, in HU. None for classical methods and weights that predict none."""
     metal_share: np.ndarray | None = None
     """How much of each voxel is metal, from 0 to 255. `metal` is from 128 up. None for a user's mask or threshold."""
+    lps_affine: np.ndarray = field(default_factory=lambda: affine_of((1, 1, 1)))
+    """4×4, from the arrays' indices, in their own order, to mm in LPS. One slice counts as (1, rows, columns)."""
+    network: str | None = None
+    """The name of the network that ran, which other weights may change. None for a classical method."""
+    source: Any = field(default=None, repr=False)
+    """The input as it was passed."""
+
+    def image(self, voxels: np.ndarray | None = None) -> Any:
+        """The corrected scan, or `voxels` such as `labels`, as the kind of image that was passed in."""
+        voxels = self.corrected if voxels is None else np.asarray(voxels)
+        if voxels.shape != self.original.shape:
+            raise MarError(f"The array has shape {voxels.shape}, but the scan has {self.original.shape}.")
+        return repack(voxels, self.source)
 
     def blend(self, threshold: float = 0.5, tau: float = 1.0) -> np.ndarray:
         """The full correction where attention exceeds `threshold`, and the share `tau` of it elsewhere."""

@@ -26,6 +26,7 @@ from ctmar.files import Scan
 from ctmar.files.dicom_export import export_series
 from ctmar.files.images import write_image
 from ctmar.phantom import make_phantom
+from ctmar.volume.orientation import affine_of
 
 SPACING = (1.0, 0.74, 0.74)
 FEW = 4
@@ -63,7 +64,7 @@ def stack(plain, metal, count, with_metal):
 
 
 def save(hu, path, direction=(1, 0, 0, 0, 1, 0, 0, 0, 1)):
-    scan = Scan(hu, SPACING[::-1], (0, 0, 0), direction, ())
+    scan = Scan(hu, affine_of(SPACING, np.reshape(direction, (3, 3))[:, ::-1]))
     if path.suffix:
         write_image(path, hu, scan)
     else:

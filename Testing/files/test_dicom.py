@@ -63,7 +63,7 @@ def test_a_messy_folder_gives_its_one_ct_series(hu, expected):
 def test_several_series_are_listed_and_chosen(hu, capfd):
     other = make_series(hu[:2], SeriesNumber=7, SeriesDescription="Bone")
     save(make_series(hu) + other, "in")
-    refused(capfd, "--series: 2 ('Pelvis', 5 slices); 7 ('Bone', 2 slices)", "in", "out.nii")
+    refused(capfd, "2 ('Pelvis', 5 slices); 7 ('Bone', 2 slices). Use --series", "in", "out.nii")
     refused(capfd, "no series 3", "in", "out.nii", "--series", 3)
     assert correct("in", "out.nii", "--series", 7) == 0
     assert len(voxels("out.nii")) == len(read_scan("in", other[0].SeriesInstanceUID).voxels) == 2

@@ -117,7 +117,7 @@ def test_other_scales_are_calibrated_and_returned(water, per_hu, phantom):
 
 def test_a_scan_without_air_is_refused_until_its_scale_is_given(phantom):
     crop = phantom.corrupted[:, 45:85, 25:103].clip(-500)
-    with pytest.raises(ctmar.MarError, match="--calibrate AIR TISSUE"):
+    with pytest.raises(ctmar.errors.UnknownScaleError, match="air and soft tissue"):
         ctmar.correct(crop + 1024, method="li")
     given = ctmar.correct(crop + 1024, method="li", calibrate=(24, 1024)).corrected
     np.testing.assert_array_equal(given - 1024, ctmar.correct(crop, method="li").corrected)

@@ -11,6 +11,7 @@ import slicer.util
 import vtk
 
 from ctmar import MarError
+from ctmar.errors import ClippedError, UnknownScaleError
 from ctmar.names import TITLES
 from SlicerMARLib.MARLogic import FoundMetal, MARLogic
 from SlicerMARLib.Nodes import Views
@@ -346,8 +347,8 @@ def _explain(error: Exception) -> str:
     if not isinstance(error, MarError):
         logging.error("Metal artifact reduction failed", exc_info=error)
         return _("Something unexpected failed ({detail}). Please report it with the error log.").format(detail=error)
-    if "--calibrate" in str(error):
+    if isinstance(error, UnknownScaleError):
         return str(error) + " " + _("Here, that is Voxel values under Advanced.")
-    if "--metal" in str(error):
+    if isinstance(error, ClippedError):
         return str(error) + " " + _("Here, set Metal to Threshold or Segment.")
     return str(error)

@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from ctmar import MarError
+from ctmar import MarError, errors
 from SlicerMARLib.Translation import tr as _
 from SlicerMARLib.Worker.Folders import SOURCES, kernelCache, packageFolder
 
@@ -136,6 +136,8 @@ class Job:
             events = [json.loads(line) for line in lines]
         for event in events:
             if "error" in event:
+                if event["kind"] in vars(errors):
+                    raise vars(errors)[event["kind"]](event["error"])
                 raise MarError(_explain(event["kind"], event["error"]))
             self.result = event.get("result")
         if self.result is None and not alive:
@@ -161,8 +163,6 @@ class Job:
 
 
 def _explain(kind: str, detail: str) -> str:
-    if kind == "MarError":
-        return detail
     if kind.endswith("MemoryError") or "can't allocate memory" in detail:
         text = _("The computer ran out of memory ({detail}). Close other programs, or crop the volume.")
     elif kind in ("ImportError", "ModuleNotFoundError") or "DLL" in detail or ".dll" in detail:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ctmar import METHODS, MarError, __version__
+from ctmar.commands.advice import explain
 from ctmar.volume.checks import OUT_OF_MEMORY
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
@@ -189,7 +190,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments.run(arguments)
     except (MarError, OSError) as error:
-        return _fail(str(error))
+        return _fail(explain(error))
     except MemoryError:
         return _fail(OUT_OF_MEMORY)
     except KeyboardInterrupt:

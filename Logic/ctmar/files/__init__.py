@@ -23,7 +23,7 @@ def read_scan(path: str | os.PathLike[str], series: str | int | None = None) -> 
         raise MarError(f"There is no file {path}. Check the name.")
     if path.is_file() and path.name.lower().endswith(SUFFIXES):
         if series is not None:
-            raise MarError(f"{path} holds one scan, so there is no series to choose. Leave out --series.")
+            raise MarError(f"{path} holds one scan, so there is no series to choose. Choose none.")
         return read_image(path)
     from ctmar.files.dicom_read import read_series
     from ctmar.files.dicom_series import choose_series

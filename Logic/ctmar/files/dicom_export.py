@@ -22,7 +22,10 @@ from ctmar.errors import MarError
 from ctmar.files.dicom_headers import CT_IMAGE, WRITER, Frame, FrameTags, discreet, open_dicom
 from ctmar.files.dicom_series import Series, find_series, read_headers
 from ctmar.files.outputs import check_outputs, staged_outputs
+from ctmar.files.regrid import is_even
+from ctmar.files.scan import Scan
 from ctmar.names import TITLES
+from ctmar.result import Result
 from ctmar.volume.checks import check_array, check_finite, checked_spacing
 from ctmar.volume.orientation import AXIAL, Orientation
 
@@ -79,6 +82,15 @@ def export_series(
     with staged_outputs(sources, overwrite) as stage:
         names = write_series(stage(folder), volume, series, steps, origin, method)
     return [folder / name for name in names]
+
+
+def write_result(folder: Path, result: Result, scan: Scan) -> list[str]:
+    """Write the correction of `scan` into a new folder, and return what the user should be told."""
+    volume = result.corrected.reshape(-1, *result.corrected.shape[-2:])
+    write_series(folder, volume, scan.series, scan.lps_affine[:3, :3], scan.origin, result.method)
+    if scan.series is None:
+        return [NO_PATIENT]
+    return [] if is_even(scan) else ["Slices are missing or unevenly spaced. Each keeps its own position."]
 
 
 def _as_source(

@@ -50,16 +50,8 @@ def read_series(series: Series) -> Scan:
 
     positions, axes = series.positions, series.axes
     step = (positions[-1] - positions[0]) / (len(frames) - 1) if len(frames) > 1 else axes[:, 0] * first.thickness
-    gap = float(np.linalg.norm(step))
-    return Scan(
-        voxels,
-        (*first.pixel_spacing[::-1], gap),
-        first.position,
-        tuple(np.c_[axes[:, 2], axes[:, 1], step / gap].flat),
-        series.files,
-        series,
-        has_text,
-    )
+    affine = np.r_[np.c_[step, axes[:, 1:] * first.pixel_spacing, first.position], [[0, 0, 0, 1]]]
+    return Scan(voxels, affine, sources=series.files, series=series, has_text=has_text)
 
 
 def _stored_values(path: Path) -> tuple[np.ndarray, bool]:

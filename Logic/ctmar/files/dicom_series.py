@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ctmar.errors import MarError
+from ctmar.errors import MarError, SeriesChoiceError
 from ctmar.files.dicom_headers import Frame, Header, damaged_error, discreet, read_header
 
 SAME_PLACE_MM = 0.005
@@ -181,7 +181,7 @@ def choose_series(path: Path, wanted: str | int | None = None) -> Series:
         return matches[0]
     listing = "; ".join(f"{s.label} ({s.header.description!r}, {len(s.frames)} slices)" for s in matches or scans)
     problem = f"holds {len(matches)} CT series" if matches else f"has no series {wanted}"
-    raise MarError(f"{path} {problem}. Choose one with --series: {listing}.")
+    raise SeriesChoiceError(f"{path} {problem}. Choose one of: {listing}.")
 
 
 def only_series(files: Sequence[Path], stack: int) -> Series:
@@ -205,5 +205,5 @@ def _nothing_found(path: Path, headers: Sequence[Header]) -> MarError:
     if modalities:
         return MarError(f"{path} holds {' and '.join(modalities)}, not CT. Give a CT series.")
     if path.is_dir():
-        return MarError(f"{path} is a folder without DICOM images. Name one scan file, or use 'ctmar batch'.")
+        return MarError(f"{path} is a folder without DICOM images. Name one scan file, or correct it as a batch.")
     return MarError(f"{path} is not DICOM, and is not named as a NIfTI, NRRD or MetaImage file. Convert it to one.")

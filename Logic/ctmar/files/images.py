@@ -16,6 +16,7 @@ from ctmar.errors import MarError
 from ctmar.files import nifti
 from ctmar.files.scan import Scan
 from ctmar.volume.checks import check_size
+from ctmar.volume.foreign import itk_affine
 
 NIFTI = (".nii", ".nii.gz")
 HEADERS = (".nhdr", ".mhd")
@@ -78,18 +79,12 @@ def read_image(path: Path) -> Scan:
             raise MemoryError from error
         raise MarError(f"{path} is incomplete, damaged or not a {suffix} file. Copy or export it again.") from error
     data_files = _DATA_FILE.findall(path.read_bytes()) if suffix in HEADERS else []
-    return Scan(
-        voxels,
-        reader.GetSpacing(),
-        reader.GetOrigin(),
-        reader.GetDirection(),
-        sources=(path, *(path.parent / os.fsdecode(name) for name in data_files)),
-    )
+    return Scan(voxels, itk_affine(reader), sources=(path, *(path.parent / os.fsdecode(name) for name in data_files)))
 
 
 def check_fits(path: Path, scan: Scan) -> None:
     """Refuse a format that cannot hold the scan."""
-    across, down = scan.axes.T[:2]
+    down, across = scan.direction_zyx.T[1:]
     if suffix_of(path) in NIFTI and (abs(across @ down) > 1e-3 or max(scan.voxels.shape) > nifti.MOST_PER_AXIS):
         raise MarError(f"The scan's slices are sheared or too many for {path}. Write .nrrd or .mha.")
 
@@ -98,9 +93,9 @@ def write_image(path: Path, voxels: np.ndarray, like: Scan) -> None:
     """Write `voxels` with the geometry of `like`, and with none of its other header fields."""
     suffix = suffix_of(path)
     image = sitk.GetImageFromArray(voxels[(slice(2),) * voxels.ndim] if suffix in NIFTI else voxels, isVector=False)
-    image.SetSpacing(like.spacing)
-    image.SetOrigin(like.origin)
-    image.SetDirection(like.direction)
+    image.SetSpacing(like.spacing_zyx[::-1][: voxels.ndim])
+    image.SetOrigin(like.origin[: voxels.ndim])
+    image.SetDirection(like.direction_zyx[:, ::-1][: voxels.ndim, : voxels.ndim].ravel())
     lower_case = path.with_name(path.name[: -len(suffix)] + suffix)
     with quiet():
         try:

@@ -11,11 +11,10 @@ from ctmar.errors import MarError
 from ctmar.files import Scan, read_scan
 from ctmar.files.images import NIFTI, SUFFIXES, check_fits, files_of, suffix_of, write_image
 from ctmar.files.outputs import check_outputs, staged_outputs
-from ctmar.files.regrid import Grid, is_even
-from ctmar.files.scan import mask_on_grid
+from ctmar.files.regrid import Grid
 from ctmar.result import Result
 from ctmar.volume.calibration import Calibrate
-from ctmar.volume.orientation import Orientation
+from ctmar.volume.orientation import Orientation, mask_on_grid
 
 
 @dataclass(frozen=True)
@@ -89,17 +88,15 @@ class Job:
         if self.metal is not None:
             mask = read_scan(self.metal)
             inputs += mask.sources
-            metal = mask_on_grid(mask, scan)
+            metal = mask_on_grid(mask, scan, str(self.metal))
             del mask
         self._check_outputs(inputs)
         self._check_formats(scan)
         grids = {part: Grid(scan, shear=suffix_of(path) not in NIFTI) for part, path in self.images.items()}
 
         result = correct(
-            scan.voxels,
-            scan.spacing_zyx,
-            self.method,
-            direction=scan.direction_zyx,
+            scan,
+            method=self.method,
             weights=self.weights,
             device=self.device,
             metal=metal,
@@ -111,7 +108,9 @@ class Job:
 
         with staged_outputs(inputs, self.overwrite) as stage:
             if self.writes_dicom:
-                notes += _write_dicom(stage(self.output), result, scan)
+                from ctmar.files.dicom_export import write_result
+
+                notes += write_result(stage(self.output), result, scan)
             for part, path in self.images.items():
                 write_image(stage(path), grids[part].place(getattr(result, part), part == "labels"), grids[part].target)
             if self.report is not None:
@@ -140,7 +139,7 @@ class Job:
         if self.writes_dicom and scan.series is None:
             from ctmar.files.dicom_export import check_planar
 
-            check_planar(scan.steps)
+            check_planar(scan.lps_affine[:3, :3])
         if self.report is not None and scan.has_text:
             raise MarError("The series has text burnt into its pixels, which may name the patient. Leave out --report.")
 
@@ -152,13 +151,3 @@ class Job:
             metal = f"every value from {self.metal_threshold:g} up"
         settings = {"Metal": metal, "Time": f"{seconds:.1f} s, with reading and writing"}
         return report_page(result, scan.spacing_zyx, scan.direction_zyx, settings)
-
-
-def _write_dicom(folder: Path, result: Result, scan: Scan) -> list[str]:
-    from ctmar.files.dicom_export import NO_PATIENT, write_series
-
-    volume = result.corrected.reshape(-1, *result.corrected.shape[-2:])
-    write_series(folder, volume, scan.series, scan.steps, (*scan.origin, 0.0)[:3], result.method)
-    if scan.series is None:
-        return [NO_PATIENT]
-    return [] if is_even(scan) else ["Slices are missing or unevenly spaced. Each keeps its own position."]

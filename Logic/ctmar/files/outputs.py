@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ctmar.errors import MarError
+from ctmar.errors import MarError, OutputExistsError
 
 
 def _identity(path: Path) -> tuple[int, int | str]:
@@ -36,7 +36,7 @@ def check_outputs(
         elif path.is_dir():
             raise MarError(f"{path} is a folder. Name a file to write.")
         elif path.exists() and not overwrite:
-            raise MarError(f"{path} already exists. Choose another output, or pass --overwrite.")
+            raise OutputExistsError(f"{path} already exists. Choose another output.")
         # Windows and macOS do not tell names apart by case.
         place = str(path.resolve()).casefold()
         if place in claimed:
@@ -58,7 +58,7 @@ def _check_folder(path: Path, protected: Collection[tuple[int, int | str]], over
     if any(file.exists() and _identity(file) in protected for file in held):
         raise MarError(f"{path} holds an input, and inputs are never overwritten. Choose another output.")
     if held and not overwrite:
-        raise MarError(f"{path} already exists and is not empty. Choose another output, or pass --overwrite.")
+        raise OutputExistsError(f"{path} already exists and is not empty. Choose another output.")
     if sum(header.corrected for header in read_headers(held)) != len(held):
         raise MarError(f"{path} holds files that ctmar did not write, so it is not replaced. Name a new folder.")
 

@@ -16,12 +16,18 @@ _MOST_GROWTH = 4
 
 def _places(scan: Scan, steps: np.ndarray) -> np.ndarray:
     """Where each slice starts, in voxels of the grid that has these `steps`."""
-    moves = scan.series.positions - scan.origin if scan.series else np.outer(range(len(scan.voxels)), scan.steps[:, 0])
+    moves = (
+        scan.series.positions - scan.origin
+        if scan.series
+        else np.outer(range(len(scan.voxels)), scan.lps_affine[:3, 0])
+    )
     return np.linalg.solve(steps, moves.T).T
 
 
 def is_even(scan: Scan) -> bool:
-    return bool(np.abs(_places(scan, scan.steps) - np.outer(range(len(scan.voxels)), (1, 0, 0))).max() <= _EXACT)
+    return bool(
+        np.abs(_places(scan, scan.lps_affine[:3, :3]) - np.outer(range(len(scan.voxels)), (1, 0, 0))).max() <= _EXACT
+    )
 
 
 class Grid:
@@ -32,7 +38,7 @@ class Grid:
         self.notes: list[str] = []
         if scan.voxels.ndim == 2 or len(scan.voxels) == 1:
             return
-        steps, count = scan.steps, len(scan.voxels)
+        steps, count = scan.lps_affine[:3, :3].copy(), len(scan.voxels)
         slices = count
         if not is_even(scan):
             fine = max(np.quantile(np.diff(_places(scan, steps)[:, 0]), 0.1, method="lower"), 1 / _MOST_GROWTH)
@@ -55,13 +61,7 @@ class Grid:
         self.places = places - corner
         self.shape = (slices, *(np.ceil(self.places[:, 1:].max(axis=0)).astype(int) + scan.voxels.shape[1:]).tolist())
         check_size(self.shape)
-        sizes = np.linalg.norm(steps, axis=0)
-        self.target = replace(
-            scan,
-            spacing=tuple(sizes[::-1]),
-            origin=tuple(scan.origin + steps @ corner),
-            direction=tuple((steps / sizes)[:, ::-1].flat),
-        )
+        self.target = replace(scan, lps_affine=np.r_[np.c_[steps, scan.origin + steps @ corner], [[0, 0, 0, 1]]])
 
     def place(self, voxels: np.ndarray, labels: bool = False) -> np.ndarray:
         """`voxels` on the grid of `target`: linear between voxels, or the nearest for `labels`."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ctmar.errors import MarError
+from ctmar.errors import ClippedError, MarError, UnknownScaleError
 from ctmar.volume.checks import check_finite
 
 Calibrate = bool | tuple[float, float]
@@ -20,10 +20,7 @@ LEAST_METAL_HU = 2000  # A scale that ends lower cannot tell metal from teeth an
 _SAMPLE_SIZE = 200_000
 _LEAST_FOR_PEAKS = 4000
 _USUAL_OFFSETS = (1024, 2048, 32768)
-_ADVICE = (
-    "If it is CT, give its values for air and soft tissue with --calibrate AIR TISSUE, "
-    "or pass --assume-hu (calibrate= in Python)."
-)
+_ADVICE = "If it is CT, calibrate it with its values for air and soft tissue, or have them taken as HU."
 
 
 @dataclass(frozen=True)
@@ -74,9 +71,9 @@ def find_scale(volume: np.ndarray, calibrate: Calibrate = True, finding_metal: b
         if top_hu >= LEAST_METAL_HU:
             return (scale if scale.is_hu else replace(scale, ceiling=highest)), notes
         clipped = f"The values are clipped at {top_hu:.0f} HU, too low to tell metal from bone."
-        remedy = "Give the unclipped scan, or say where the metal is with --metal or --metal-threshold."
+        remedy = "Give the unclipped scan, or say where the metal is with a mask or a threshold."
         if finding_metal and not scale.is_hu:
-            raise MarError(f"{clipped} {remedy}")
+            raise ClippedError(f"{clipped} {remedy}")
         if finding_metal and top_hu > 100:
             notes.append(f"{clipped} {remedy}")
     return scale, notes
@@ -112,7 +109,9 @@ def _estimate(volume: np.ndarray, highest: float) -> Scale:
                 return Scale(offset)
         return _given(levels)
     if doubt:
-        raise MarError(f"The values are not HU ({doubt}), and show no clear peaks of air and soft tissue. {_ADVICE}")
+        raise UnknownScaleError(
+            f"The values are not HU ({doubt}), and show no clear peaks of air and soft tissue. {_ADVICE}"
+        )
     return Scale()
 
 

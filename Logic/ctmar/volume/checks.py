@@ -24,6 +24,13 @@ def check_size(shape: Sequence[int]) -> None:
         )
 
 
+def one_volume(size: Sequence[int]) -> tuple[int, ...]:
+    """An image's size, columns first, without the further axes of length one that some writers add."""
+    if len(size) < 2 or math.prod(size[3:]) != 1:
+        raise MarError(f"The image has {len(size)} dimensions. Save one volume of it and give that.")
+    return tuple(size[:3])
+
+
 def check_array(array: np.ndarray) -> None:
     if array.ndim not in (2, 3):
         raise MarError(f"A scan has 2 or 3 dimensions, but this one has {array.ndim}. Pass one CT volume.")

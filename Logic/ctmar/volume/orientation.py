@@ -1,10 +1,13 @@
-"""Streaks lie in the scanner's axial plane, so every volume is turned to axial slices, without resampling."""
+"""Where voxels lie in the patient, and how to turn them to axial slices, in which streaks lie, without resampling.
+
+Geometry is one 4×4 `lps_affine`, from the array's own indices to mm in LPS. One slice counts as (1, rows, columns).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, product
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +16,35 @@ from ctmar.errors import MarError
 
 AXIAL = np.eye(3)[::-1]
 """Slices run to the head, rows to the back and columns to the patient's left."""
+SWAP_RAS_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
+SAME_VOXEL = 0.05
+"""Places that are closer than this share of a voxel are the same, since headers round their positions."""
+
+
+def affine_of(spacing: ArrayLike, direction: ArrayLike | None = None, origin: ArrayLike = (0, 0, 0)) -> np.ndarray:
+    """Column j of `direction` is the unit vector in LPS of array axis j, and `origin` is the first voxel's centre."""
+    if np.shape(origin) != (3,) or not np.isfinite(origin).all():
+        raise MarError("The origin is not a point. Give three numbers: the first voxel's centre in mm, in LPS.")
+    affine = np.eye(4)
+    affine[:3] = np.c_[_unit_columns(direction) * spacing, origin]
+    return affine
+
+
+def spacing_of(affine: np.ndarray) -> tuple[float, ...]:
+    return tuple(np.linalg.norm(affine[:3, :3], axis=0).tolist())
+
+
+def direction_of(affine: np.ndarray) -> np.ndarray:
+    return _unit_columns(affine[:3, :3])
+
+
+def _unit_columns(direction: ArrayLike | None) -> np.ndarray:
+    matrix = AXIAL if direction is None else np.asarray(direction, float)
+    if matrix.shape == (3, 3) and np.isfinite(matrix).all() and matrix.any(axis=0).all():
+        matrix = matrix / np.linalg.norm(matrix, axis=0)
+        if abs(np.linalg.det(matrix)) >= 1e-3:
+            return matrix
+    raise MarError("The direction is not three independent axes. Give a 3×3 matrix of unit columns.")
 
 
 @dataclass(frozen=True)
@@ -24,11 +56,8 @@ class Orientation:
 
     @classmethod
     def of(cls, direction: ArrayLike | None) -> Orientation:
-        """Column j of `direction` is the unit vector in LPS of array axis j."""
-        matrix = AXIAL if direction is None else np.asarray(direction, float)
-        if matrix.shape != (3, 3) or not np.isfinite(matrix).all() or abs(np.linalg.det(matrix)) < 1e-3:
-            raise MarError("The direction is not three independent axes. Give a 3×3 matrix of unit columns.")
-        along = AXIAL @ matrix / np.linalg.norm(matrix, axis=0)
+        """Column j of `direction` runs along array axis j in LPS, as in the first three columns of an affine."""
+        along = AXIAL @ _unit_columns(direction)
         axes = max(permutations(range(3)), key=lambda order: np.square(along[range(3), order]).sum())
         return cls(axes, tuple(-1 if cosine < 0 else 1 for cosine in along[range(3), axes]))
 
@@ -45,3 +74,54 @@ class Orientation:
 def axial_axis(direction: ArrayLike | None) -> int:
     """The array axis whose index picks an axial slice."""
     return Orientation.of(direction).axes[0]
+
+
+@dataclass(frozen=True)
+class Placed:
+    """Voxels and their place in the patient."""
+
+    voxels: np.ndarray
+    lps_affine: np.ndarray
+    padding: tuple[float, float] | None = None
+    """The lowest and the highest value that the source declares to mean "outside the field of view"."""
+    notes: tuple[str, ...] = ()
+    """What the user should be told of how it was read."""
+
+    @property
+    def spacing_zyx(self) -> tuple[float, ...]:
+        """The `spacing` of `ctmar.correct`."""
+        return spacing_of(self.lps_affine)
+
+    @property
+    def direction_zyx(self) -> np.ndarray:
+        """The `direction` of `ctmar.correct`."""
+        return direction_of(self.lps_affine)
+
+    @property
+    def origin(self) -> tuple[float, ...]:
+        return tuple(self.lps_affine[:3, 3].tolist())
+
+
+def mask_on_grid(mask: Placed, scan: Placed, name: str = "the mask") -> np.ndarray:
+    """Where `mask` is non-zero, in the voxels of `scan`.
+
+    Segmentation tools crop and flip what they save, which is undone here. A mask on any other grid was drawn on another
+    scan or has lost its geometry, so it is refused rather than resampled.
+    """
+    if not mask.voxels.min() >= 0:
+        raise MarError(f"With negative or missing values, {name} is not a mask. Give a label map of the metal.")
+    marked = np.array(mask.voxels != 0, ndmin=3)
+    placed = np.zeros((1, *scan.voxels.shape)[-3:], bool)
+    to_scan = np.linalg.solve(scan.lps_affine, mask.lps_affine)[:3]
+    whole = np.rint(to_scan).astype(int)
+    corners = np.array(list(product(*((0, size - 1) for size in marked.shape), [1]))).T
+    landed = whole @ corners
+    if (
+        np.abs(to_scan @ corners - landed).max() > SAME_VOXEL
+        or (np.abs(whole[:, :3]).sum(axis=0)[np.array(marked.shape) > 1] != 1).any()
+        or landed.min() < 0
+        or (landed.max(axis=1) >= placed.shape).any()
+    ):
+        raise MarError(f"The voxels of {name} are not those of the scan. Export the mask with the scan as reference.")
+    placed[tuple(whole[:, :3] @ np.array(marked.nonzero()) + whole[:, 3:])] = True
+    return placed.reshape(scan.voxels.shape)

@@ -11,6 +11,7 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from ctmar.commands.advice import explain
 from ctmar.commands.batch.cohort import Case, find_cases
 from ctmar.commands.batch.journal import Journal, Record
 from ctmar.errors import MarError
@@ -137,7 +138,7 @@ def _failure(error: BaseException) -> Record:
     # The text of an unforeseen error could quote a header.
     message = f"It failed with {type(error).__name__}. Run 'ctmar correct' on this scan for the details."
     if isinstance(error, MarError | OSError):
-        message = str(error)
+        message = explain(error)
     return {"status": FAILED, "output": "", "message": OUT_OF_MEMORY if isinstance(error, MemoryError) else message}
 
 
