@@ -22,6 +22,8 @@ kernel: Any = numba.njit(cache=True, nogil=True, fastmath=_FAST_MATH, error_mode
 def in_parallel(work: Callable[..., None], count: int, *arguments: object) -> None:
     """Call `work(start, stop, *arguments)` on shares of `range(count)`, on as many threads as torch may use."""
     threads = max(1, min(torch.get_num_threads(), count))
+    if threads == 1:
+        return work(0, count, *arguments)
     shares = list(pairwise(count * share // threads for share in range(threads + 1)))
     with ThreadPoolExecutor(threads) as pool:
         others = [pool.submit(work, *share, *arguments) for share in shares[1:]]

@@ -21,7 +21,7 @@ class MARMamba(Trunk):
     describes. `branches` and `pools` name the parts to keep. `step_init` is "released", whose scans start with a
     memory of a few pixels, or "mamba" for the long memory that the Mamba library starts with.
 
-    On a CPU and without gradients it runs on fused kernels, unless a pool is left out or `fused` is set to False.
+    On a CPU it runs and trains on fused kernels, unless a pool is left out or `fused` is set to False.
     """
 
     def __init__(
@@ -54,10 +54,10 @@ class MARMamba(Trunk):
             # The kernels check themselves on first use, which must not happen while a block is being traced.
             uses_triton(x.device, self.head.weight.dtype)
             best_backend(x.device, self.head.weight.dtype, 8, STATES)
-        elif self.fused and not torch.is_grad_enabled() and _is_plain_cpu(x) and _is_plain_cpu(self.head.weight):
-            from ctmar.networks.mamba_inference import infer
+        elif self.fused and _is_plain_cpu(x) and _is_plain_cpu(self.head.weight):
+            from ctmar.networks.mamba_fused import run_fused
 
-            return infer(self, x)
+            return run_fused(self, x)
         return super().layers(x)
 
 

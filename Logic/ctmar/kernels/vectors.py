@@ -8,6 +8,7 @@ does not notice edits to this file: delete `__pycache__` after making one.
 
 import operator
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -20,6 +21,15 @@ _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntT
 # Helpers of kernels. They allocate nothing, so they need not count references to the arrays they are lent.
 routine = register_jitable(fastmath={"contract", "nsz"}, error_model="numpy", _nrt=False)
 inlined = register_jitable(fastmath={"contract", "nsz"}, error_model="numpy", _nrt=False, forceinline=True)
+allocating = register_jitable(error_model="numpy")
+
+
+@allocating
+def zeros(rows, columns):
+    """Zeros that start on a cache line, with at least a vector more before them and after them."""
+    flat = np.zeros(rows * columns + 3 * LANES, np.float32)
+    start = 2 * LANES - np.intp(flat.ctypes.data) // 4 % LANES
+    return flat[start : start + rows * columns].reshape((rows, columns))
 
 
 class Vector(types.Type):
@@ -75,11 +85,20 @@ _define((operator.mul, operator.imul), "fmul")
 _define((operator.truediv,), "fdiv")
 
 
-def _address(context, builder, signature, arguments):
-    array = context.make_array(signature.args[0])(context, builder, arguments[0])
-    indices = cgutils.unpack_tuple(builder, arguments[1])
-    indices = [context.cast(builder, index, kind, types.intp) for index, kind in zip(indices, signature.args[1])]
-    return cgutils.get_item_pointer(context, builder, signature.args[0], array, indices)
+def _address(context, builder, signature, arguments, place=0, rows_down=0):
+    """Of the element that the array and indices at `place` among the arguments name."""
+    array_type, index_types = signature.args[place : place + 2]
+    array = context.make_array(array_type)(context, builder, arguments[place])
+    indices = cgutils.unpack_tuple(builder, arguments[place + 1])
+    indices = [context.cast(builder, index, kind, types.intp) for index, kind in zip(indices, index_types)]
+    indices[0] = builder.add(indices[0], indices[0].type(rows_down))
+    return cgutils.get_item_pointer(context, builder, array_type, array, indices)
+
+
+def _exchange(builder, pair, half):
+    """Two vectors with the first's lanes that have the bit `half` swapped for the second's that lack it."""
+    lower = [(lane ^ half) + LANES if lane & half else lane for lane in range(LANES)]
+    return [builder.shuffle_vector(*pair, _INTEGERS([lane ^ bit for lane in lower])) for bit in (0, half)]
 
 
 @intrinsic
@@ -110,17 +129,60 @@ def store(typing, array, index, value):
 
 
 @intrinsic
-def store_sum(typing, array, index, value):
-    """Store the sum of the lanes in one element."""
+def store_one(typing, array, index, value):
+    def generate(context, builder, signature, arguments):
+        builder.store(arguments[2], _address(context, builder, signature, arguments))
+
+    return types.none(array, index, array.dtype), generate
+
+
+@intrinsic
+def transpose_square(typing, target, to, source, corner):
+    """Copy 16 rows of one vector each, transposed."""
+
+    def generate(context, builder, *call):
+        def row(place, number):
+            return builder.bitcast(_address(context, builder, *call, place, number), _FLOATS.as_pointer())
+
+        rows = [builder.load(row(2, number), align=4) for number in range(LANES)]
+        for half in 8, 4, 2, 1:
+            for upper in (number for number in range(LANES) if not number & half):
+                rows[upper], rows[upper + half] = _exchange(builder, (rows[upper], rows[upper + half]), half)
+        for number, value in enumerate(rows):
+            builder.store(value, row(0, number), align=4)
+
+    return types.none(target, to, source, corner), generate
+
+
+@intrinsic
+def total(typing, value):
+    """The sum of the lanes."""
 
     def generate(context, builder, signature, arguments):
-        total = arguments[2]
+        value = arguments[0]
         for half in 8, 4, 2, 1:
-            total = builder.fadd(total, _shuffle(builder, total, (lane ^ half for lane in range(LANES))))
-        first = builder.extract_element(total, ir.IntType(32)(0))
-        builder.store(first, _address(context, builder, signature, arguments))
+            value = builder.fadd(value, _shuffle(builder, value, (lane ^ half for lane in range(LANES))))
+        return builder.extract_element(value, ir.IntType(32)(0))
 
-    return types.none(array, index, value), generate
+    return types.float32(value), generate
+
+
+@intrinsic
+def row_totals(typing, array, first):
+    """The sums of 16 rows of one vector each, as one vector. This takes half the operations of 16 totals."""
+
+    def generate(context, builder, signature, arguments):
+        array = context.make_array(signature.args[0])(context, builder, arguments[0])
+        rows = builder.bitcast(array.data, _FLOATS.as_pointer())
+
+        def folded(row, half):
+            if half == LANES:
+                return builder.load(builder.gep(rows, [builder.add(arguments[1], arguments[1].type(row))]), align=4)
+            return builder.fadd(*_exchange(builder, (folded(row, 2 * half), folded(row + half, 2 * half)), half))
+
+        return folded(0, 1)
+
+    return vector(array, types.intp), generate
 
 
 @intrinsic
@@ -140,6 +202,21 @@ def minimum(typing, a, b):
 
 
 @intrinsic
+def where_at_least(typing, a, b, value):
+    """The value where a >= b, and zero elsewhere."""
+
+    def build(builder, x, y, kept):
+        return builder.select(builder.fcmp_ordered(">=", x, y), kept, _FLOATS(None))
+
+    return vector(a, b, value), _elementwise(build)
+
+
+@intrinsic
+def lane_numbers(typing):
+    return vector(), _elementwise(lambda builder: _FLOATS([float(lane) for lane in range(LANES)]))
+
+
+@intrinsic
 def absolute(typing, value):
     return vector(value), _elementwise(lambda builder, x: _llvm(builder, "fabs", x))
 
@@ -153,6 +230,11 @@ def root(typing, value):
 def evens(typing, value):
     """Each even lane twice."""
     return vector(value), _elementwise(lambda builder, x: _shuffle(builder, x, (lane & ~1 for lane in range(LANES))))
+
+
+@intrinsic
+def swap_pairs(typing, value):
+    return vector(value), _elementwise(lambda builder, x: _shuffle(builder, x, (lane ^ 1 for lane in range(LANES))))
 
 
 @intrinsic
@@ -192,9 +274,25 @@ def softplus(x):
 
 
 @inlined
-def gelu(x):
-    """The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun."""
-    size = absolute(x)
-    t = 1.0 / (1.0 + 0.2316419 * size)
+def times_silu_slope(value, x):
+    sigmoid = times_sigmoid(1.0, x)
+    return value * sigmoid * (1.0 + x * (1.0 - sigmoid))
+
+
+@inlined
+def _normal(x):
+    """The normal distribution's density, and its tail beyond |x| by formula 26.2.17 of Abramowitz and Stegun."""
+    density, t = 0.3989422804 * exp2(x * x * (-0.5 * LOG2_E)), 1.0 / (1.0 + 0.2316419 * absolute(x))
     series = t * (0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))))
-    return maximum(0.0, x) - size * 0.3989422804 * series * exp2(x * x * (-0.5 * LOG2_E))
+    return density, density * series
+
+
+@inlined
+def gelu(x):
+    return maximum(0.0, x) - absolute(x) * _normal(x)[1]
+
+
+@inlined
+def gelu_slope(x):
+    density, tail = _normal(x)
+    return tail + where_at_least(x, 0.0, 1.0 - 2.0 * tail) + x * density
