@@ -1,4 +1,4 @@
-"""Solid bone and the metal, as labels."""
+"""Solid bone and the metal, as labels. The steps work on axial slices in HU, with voxel sizes in mm."""
 
 from __future__ import annotations
 
@@ -8,10 +8,46 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
+from ctmar.errors import MarError
 from ctmar.segments import BONE, BONE_HU, METAL
+from ctmar.segments.coats import find_sleeves, hide_metal
+from ctmar.segments.marrow import SPONGY_HU, fill_cavities, fill_marrow, find_canals
+from ctmar.segments.masks import (
+    blur,
+    blur_volume,
+    bounds,
+    closed,
+    each_slice,
+    grow,
+    holes,
+    opened,
+    parts_holding,
+    shrink,
+)
+from ctmar.segments.tunnels import cut_threads, plug_tunnels
 from ctmar.volume.calibration import Scale
 from ctmar.volume.checks import checked_spacing
 from ctmar.volume.orientation import Orientation
+
+_NOISE_BLUR_MM, _MARROW_BLUR_MM, _OUTLINE_BLUR_MM = 0.7, 1.2, 1.0
+_HU_RANGE = (-200, 3000)  # Left at -1000, air would eat into the bone beside it when blurred.
+_FAINT_CORTEX, _RIDGE, _SPONGY = 0.5, 0.2, 0.4
+"""As shares of the threshold: the least value of thin cortex, its least rise over its sides, and that of marrow."""
+_OWN_SHARE = 0.4  # Below this share of the brightest value nearby, a voxel only has that neighbour's blur.
+_COMPACT_HU = 1400
+_CORTEX_MM = 2.0
+_MARROW_REACH_MM = np.array([3.0, 5.0, 5.0])  # Less across slices, to stay out of the discs.
+_FORAMEN_MM = 4.0
+_LEAST_CORTEX_MM3 = 30.0
+_SPECK_MM3, _SPECK_SHARE = (50.0, 1000.0), 0.005
+"""A piece is a speck if its dense bone is under this share of all, within these limits."""
+_LEAST_DENSE = 0.05  # Of a piece, under the skin. A table that touches the patient has less.
+_BODY_GRID_MM = 3.0
+
+
+def check_threshold(bone_threshold: float) -> None:
+    if not 0 < bone_threshold < _HU_RANGE[1]:
+        raise MarError(f"The bone threshold is {bone_threshold:g} HU. Give one between 0 and {_HU_RANGE[1]}.")
 
 
 def segment(
@@ -29,18 +65,97 @@ def segment(
         values: The corrected scan.
         metal: Where the implants are.
         spacing, direction: As for `ctmar.correct`.
-        bone_threshold: In HU, whatever the scale of `values`.
+        bone_threshold: In HU, whatever the scale of `values`. Cortex and marrow that continue such bone may be fainter.
         scale: How `values` relate to HU, if they are not HU.
     """
+    check_threshold(bone_threshold)
     orientation = Orientation.of(direction)
-    size = np.array(orientation.arrange(checked_spacing(spacing, values.ndim)))
-    hu, implant = (scale or Scale()).to_hu(orientation.view(values)).astype(np.float32), orientation.view(metal)
-    np.minimum(hu, 0, out=hu, where=ndimage.maximum_filter(implant, 3))
-    bone = ndimage.gaussian_filter(hu, 0.6 / size, truncate=2) > bone_threshold
-    parts, count = ndimage.label(bone)
-    kept = np.bincount(parts[bone], minlength=count + 1) * np.minimum(size, 3).prod() >= 100
+    voxel = np.array(orientation.arrange(checked_spacing(spacing, values.ndim)))
+    hu, metal = (scale or Scale()).to_hu(orientation.view(values)), np.asarray(metal, bool)
     labels = np.zeros(values.shape, np.uint8)
-    for target, plane in zip(orientation.view(labels), parts):
-        target[ndimage.binary_fill_holes(kept[plane])] = BONE.value
+    seeds = _under_the_skin(hu, voxel)
+    seeds &= hu > bone_threshold
+    if seeds.any():
+        box = bounds(seeds, 2 * _MARROW_REACH_MM / voxel)
+        bone = _solid_bone(hu[box], orientation.view(metal)[box], seeds[box], voxel, bone_threshold)
+        np.multiply(bone, np.uint8(BONE.value), out=orientation.view(labels)[box])
     labels[metal] = METAL.value
     return labels
+
+
+def _under_the_skin(hu: np.ndarray, voxel: np.ndarray) -> np.ndarray:
+    """Roughly, the inside of the patient, or all of a dry specimen. A table is thin, or else small and not flesh."""
+    strides = np.maximum(1, np.rint(_BODY_GRID_MM / voxel)).astype(int)
+    coarse = hu[tuple(slice(None, None, stride) for stride in strides)]
+    thick = opened(coarse > -400, (0, 1, 1))
+    parts, count = ndimage.label(thick)
+    sizes = np.bincount(parts[thick], minlength=count + 1)
+    is_flesh = np.bincount(parts[thick & (coarse < 150)], minlength=count + 1) > 0.4 * sizes
+    flesh = is_flesh[parts]
+    for plane in flesh:
+        plane[holes(plane)[0]] = True
+    inside = shrink(flesh, (0, 2, 2)) | grow((~is_flesh & (sizes > 0.2 * sizes.max()))[parts], (0, 1, 1))
+    for axis in (2, 1, 0):
+        inside = inside.repeat(strides[axis], axis)
+    return inside[tuple(map(slice, hu.shape))]
+
+
+def _solid_bone(
+    hu: np.ndarray, metal: np.ndarray, seeds: np.ndarray, voxel: np.ndarray, threshold: float
+) -> np.ndarray:
+    """`seeds` are the bright voxels that lie deep enough to be bone."""
+    implant = metal | find_sleeves(hu, metal, voxel, threshold)
+    smooth = _smoothed(hu, implant, voxel)
+    dense = smooth > threshold
+    cortex, spongy, soft = _tissues(smooth, voxel, threshold)
+    voxels_per_mm3 = min(1.0, len(hu) * voxel[0] / 10) / voxel.prod()  # A thin scan holds only a little of each bone.
+    seeds = seeds & dense
+
+    bone = parts_holding(cortex, seeds, _LEAST_CORTEX_MM3 * voxels_per_mm3)
+    canals = find_canals(bone, soft, voxel) & ~dense
+    bone |= closed(bone, _MARROW_REACH_MM / voxel) & spongy
+    bone &= ~canals
+    del cortex, spongy
+    each_slice(lambda index: fill_marrow(bone[index], smooth[index], canals[index], voxel[1:], threshold), len(bone))
+
+    bone = blur_volume(bone, _OUTLINE_BLUR_MM / voxel, above=0.45)
+    bone &= ~implant
+    plug_tunnels(bone, ~(implant | canals | opened(soft, _FORAMEN_MM / 2 / voxel * (0, 1, 1))), voxel)
+    cut_threads(bone, ~dense, voxel)
+    fill_cavities(bone, smooth, voxel)
+    bone &= ~implant
+    speck = np.clip(_SPECK_SHARE * np.count_nonzero(bone) * voxel.prod(), *_SPECK_MM3)
+    return parts_holding(bone, seeds, speck * voxels_per_mm3, _LEAST_DENSE)
+
+
+def _smoothed(hu: np.ndarray, implant: np.ndarray, voxel: np.ndarray) -> np.ndarray:
+    """The scan as int16, with less noise and as if the implant were not there."""
+    plain = np.empty(hu.shape, np.int16)
+
+    def work(index: int) -> None:
+        values = hu[index].astype(np.float32).clip(*_HU_RANGE)
+        if implant[index].any():
+            hide_metal(values, implant[index], voxel[1:])
+        plain[index] = values
+
+    each_slice(work, len(hu))
+    return blur_volume(plain, _NOISE_BLUR_MM / voxel)
+
+
+def _tissues(hu: np.ndarray, voxel: np.ndarray, threshold: float) -> tuple[np.ndarray, ...]:
+    """What may be cortex, what may be marrow, and what is soft tissue, by the values around each voxel."""
+    cortex, spongy, soft = (np.empty(hu.shape, bool) for _ in range(3))
+    radii, depth = _CORTEX_MM / voxel[1:], int(_CORTEX_MM / voxel[0])
+
+    def work(index: int) -> None:
+        plane = hu[index]
+        nearby = np.maximum(grow(plane, radii), hu[max(0, index - depth) : index + depth + 1].max(axis=0))
+        is_own = plane > np.float32(_OWN_SHARE) * np.minimum(nearby, _COMPACT_HU)
+        is_ridge = (plane - opened(plane, radii) > int(_RIDGE * threshold)) & (plane > int(_FAINT_CORTEX * threshold))
+        cortex[index] = is_own & (is_ridge | (plane > int(threshold)))
+        wide = blur(plane.astype(np.float32), _MARROW_BLUR_MM / voxel[1:])
+        spongy[index] = is_own & (wide > _SPONGY * threshold)
+        soft[index] = wide < SPONGY_HU
+
+    each_slice(work, len(hu))
+    return cortex, spongy, soft

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from PIL import Image
 from scipy import sparse
 from skimage.measure import marching_cubes
 
 from ctmar.segments import METAL, SEGMENTS, Segment
 from ctmar.segments.masks import bounds
 
-_TAUBIN_STEPS = (0.6, -0.62)  # The second step undoes the shrinking of the first.
-_MASK_ROUNDS, _SHARE_ROUNDS = 20, 3
+MOST_FACES = 1_000_000  # 50 MB of STL, which printers' software opens without complaint.
+_TAUBIN_STEPS = (0.7, -0.5)
+_MASK_ROUNDS, _SHARE_ROUNDS = 8, 2
 
 
 @dataclass(frozen=True)
@@ -48,17 +51,51 @@ def surface(mask: np.ndarray, affine: ArrayLike, share: np.ndarray | None = None
     if share is not None:
         partial = share.reshape(mask.shape)[box]
         field = np.where(mask[box], np.maximum(partial, 128), np.minimum(partial, 127))
+    matrix = np.asarray(affine, float)
+    field, strides = _coarsened(field, np.linalg.norm(matrix[:3, :3], axis=0))
+    # Just off the middle, so that two voxels that share only an edge never tie and always part.
     points, faces, _, _ = marching_cubes(np.pad(field, 1), 127.6)
     points = _smoothed(points, faces, _MASK_ROUNDS if share is None else _SHARE_ROUNDS)
-    matrix = np.asarray(affine, float)
-    vertices = (points + [span.start - 1 for span in box]) @ matrix[:3, :3].T + matrix[:3, 3]
-    return Mesh(vertices.astype(np.float32), faces[:, ::-1] if np.linalg.det(matrix[:3, :3]) > 0 else faces)
+    indices = (points - 0.5) * strides - 0.5 + [span.start for span in box]
+    vertices = (indices @ matrix[:3, :3].T + matrix[:3, 3]).astype(np.float32)
+    return Mesh(vertices, faces[:, ::-1] if np.linalg.det(matrix[:3, :3]) > 0 else faces)
+
+
+def _coarsened(field: np.ndarray, voxel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The field on the finest grid that gives about `MOST_FACES` at most, and that grid's steps in voxels."""
+    mask = field > 127
+    faces = np.array([2 * np.count_nonzero(np.diff(mask, axis=axis)) for axis in range(3)])
+    strides, pitch = np.ones(3), voxel.min()
+    while (faces * strides).sum() / strides.prod() > MOST_FACES:
+        pitch *= 1.03
+        strides = np.maximum(1, pitch / voxel)
+    shape = np.ceil(field.shape / strides).astype(int).tolist()
+    strides = np.divide(field.shape, shape)
+    if strides[1:].max() > 1:
+        field = np.stack([_resized(plane, shape[1:]) for plane in field])
+    if strides[0] > 1:
+        field = _resized(field.reshape(len(field), -1), (shape[0], field[0].size)).reshape(shape)
+    return field, strides
+
+
+def _resized(plane: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    return np.asarray(Image.fromarray(plane).resize((shape[1], shape[0]), Image.Resampling.HAMMING))
 
 
 def _smoothed(points: np.ndarray, faces: np.ndarray, rounds: int) -> np.ndarray:
+    """Taubin's smoothing, without its shrinking of thin parts. Only vertices move, so the topology stays."""
     starts, ends = faces.ravel(), faces[:, [1, 2, 0]].ravel()
-    weights = (1 / np.bincount(starts)).astype(np.float32)
-    mean = sparse.csr_array((weights[starts], (starts, ends)))
-    for step in _TAUBIN_STEPS * rounds:
-        points = points + step * (mean @ points - points)
-    return points
+    mean = sparse.csr_array(((1 / np.bincount(starts)).astype(np.float32)[starts], (starts, ends)))
+    lines = points.T.copy()
+    for line in lines:
+        for step in _TAUBIN_STEPS * rounds:
+            line += step * (mean @ line - line)
+    first, second, third = (lines[:, corner] for corner in faces.T)
+    of_faces = np.cross(second - first, third - first, axis=0)
+    normals = np.array([np.bincount(starts, part.repeat(3)) for part in of_faces], np.float32)
+    normals /= np.linalg.norm(normals, axis=0) + 1e-20
+    # Round a step, the moves in and out cancel. Round a wire they all point in, and are given back.
+    lost = ((points.T - lines) * normals).sum(axis=0)
+    for _ in range(3 * rounds):
+        lost = 0.2 * lost + 0.8 * (mean @ lost)
+    return (lines + lost * normals).T
