@@ -30,3 +30,8 @@ def in_parallel(work: Callable[..., None], count: int, *arguments: object) -> No
         work(*shares[0], *arguments)
         for other in others:
             other.result()
+
+
+def is_plain_cpu(tensor: torch.Tensor) -> bool:
+    """Whether the kernels can take this tensor."""
+    return tensor.device.type == "cpu" and tensor.dtype == torch.float32 and tensor.numel() > 0

@@ -17,6 +17,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_jitable, 
 LANES = 16
 LOG2_E = 1.4426950408889634
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+_WORD = ir.IntType(64)
 
 # Helpers of kernels. They allocate nothing, so they need not count references to the arrays they are lent.
 routine = register_jitable(fastmath={"contract", "nsz"}, error_model="numpy", _nrt=False)
@@ -85,13 +86,14 @@ _define((operator.mul, operator.imul), "fmul")
 _define((operator.truediv,), "fdiv")
 
 
-def _address(context, builder, signature, arguments, place=0, rows_down=0):
+def _address(context, builder, signature, arguments, place=0, rows_down=None):
     """Of the element that the array and indices at `place` among the arguments name."""
     array_type, index_types = signature.args[place : place + 2]
     array = context.make_array(array_type)(context, builder, arguments[place])
     indices = cgutils.unpack_tuple(builder, arguments[place + 1])
     indices = [context.cast(builder, index, kind, types.intp) for index, kind in zip(indices, index_types)]
-    indices[0] = builder.add(indices[0], indices[0].type(rows_down))
+    if rows_down is not None:
+        indices[0] = builder.add(indices[0], rows_down)
     return cgutils.get_item_pointer(context, builder, array_type, array, indices)
 
 
@@ -128,6 +130,51 @@ def store(typing, array, index, value):
     return types.none(array, index, value), generate
 
 
+def _rows(context, builder, signature, arguments, count):
+    steps = (builder.mul(arguments[2], _WORD(row)) for row in range(count))
+    return [
+        builder.bitcast(_address(context, builder, signature, arguments, 0, step), _FLOATS.as_pointer())
+        for step in steps
+    ]
+
+
+@intrinsic
+def six_rows(typing, array, index, step):
+    """A tuple of vectors from every `step`-th row."""
+
+    def generate(context, builder, signature, arguments):
+        values = [builder.load(row, align=4) for row in _rows(context, builder, signature, arguments, 6)]
+        return context.make_tuple(builder, signature.return_type, values)
+
+    return types.UniTuple(vector, 6)(array, index, types.intp), generate
+
+
+@intrinsic
+def store_rows(typing, array, index, step, values):
+    """Store a tuple of vectors in every `step`-th row."""
+
+    def generate(context, builder, signature, arguments):
+        rows = _rows(context, builder, signature, arguments, len(values))
+        for row, value in zip(rows, cgutils.unpack_tuple(builder, arguments[3])):
+            builder.store(value, row, align=4)
+
+    return types.none(array, index, types.intp, values), generate
+
+
+@intrinsic
+def as_matrix(typing, array, index, height, width):
+    """A view of what follows an element. It does not keep the array alive."""
+
+    def generate(context, builder, signature, arguments):
+        view, size = context.make_array(signature.return_type)(context, builder), _WORD(4)
+        strides = builder.mul(arguments[3], size), size
+        data = _address(context, builder, signature, arguments)
+        context.populate_array(view, data=data, shape=arguments[2:], strides=strides, itemsize=size, meminfo=None)
+        return view._getvalue()
+
+    return types.float32[:, ::1](array, index, types.intp, types.intp), generate
+
+
 @intrinsic
 def store_one(typing, array, index, value):
     def generate(context, builder, signature, arguments):
@@ -142,7 +189,7 @@ def transpose_square(typing, target, to, source, corner):
 
     def generate(context, builder, *call):
         def row(place, number):
-            return builder.bitcast(_address(context, builder, *call, place, number), _FLOATS.as_pointer())
+            return builder.bitcast(_address(context, builder, *call, place, _WORD(number)), _FLOATS.as_pointer())
 
         rows = [builder.load(row(2, number), align=4) for number in range(LANES)]
         for half in 8, 4, 2, 1:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ctmar.errors import MarError
+from ctmar.networks.convolution import Conv3x3
 from ctmar.planes.graphs import ArtifactGraph, Geometry, artifact_graph
 
 Tap = Callable[[Tensor, int], Tensor]
@@ -43,14 +44,14 @@ class GraphMoE(nn.Module):
         super().__init__()
         width = min(channels, most_channels)
         self.reduce = nn.Conv2d(channels, width, 1)
-        self.local = nn.Conv2d(width, width, 3, padding=1) if router == "convolution" else None
+        self.local = Conv3x3(width, width) if router == "convolution" else None
         if self.local is None:
             self.radial = nn.Sequential(nn.Linear(1, width), nn.ReLU(), nn.Linear(width, width))
             self.graph_layer = nn.Linear(width, width)
         self.router = nn.Linear(width, experts)
         # The experts read the same input, so they run as one wide convolution.
         self.experts = nn.Sequential(
-            nn.Conv2d(width, experts * width, 3, padding=1, bias=False), nn.BatchNorm2d(experts * width), nn.ReLU(True)
+            Conv3x3(width, experts * width, bias=False), nn.BatchNorm2d(experts * width), nn.ReLU(True)
         )
         self.restore = nn.Conv2d(width, channels, 1)
         self.density = nn.Linear(width, 1)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-import torch
 from torch import Tensor
 
 from ctmar.errors import MarError
+from ctmar.kernels.cpu import is_plain_cpu
 from ctmar.kernels.mamba.layers import uses_triton
 from ctmar.kernels.scan import best_backend
 from ctmar.networks.mamba_block import BRANCHES, FLIPS, POOLS, STATES, Block, FlipMamba, Mamba, PoolingFeedForward
@@ -54,15 +54,11 @@ class MARMamba(Trunk):
             # The kernels check themselves on first use, which must not happen while a block is being traced.
             uses_triton(x.device, self.head.weight.dtype)
             best_backend(x.device, self.head.weight.dtype, 8, STATES)
-        elif self.fused and _is_plain_cpu(x) and _is_plain_cpu(self.head.weight):
+        elif self.fused and is_plain_cpu(x) and is_plain_cpu(self.head.weight):
             from ctmar.networks.mamba_fused import run_fused
 
             return run_fused(self, x)
         return super().layers(x)
-
-
-def _is_plain_cpu(tensor: Tensor) -> bool:
-    return tensor.device.type == "cpu" and tensor.dtype == torch.float32 and tensor.numel() > 0
 
 
 def _require(setting: str, values: Sequence[str], choices: Collection[str]) -> None:

@@ -11,17 +11,16 @@ from ctmar.kernels.mamba.on_cpu.tiles import (
     TILE,
     Affine,
     add_outer,
-    add_product,
     add_sums,
     fetch,
     fill,
-    multiply,
     normalise,
     normalise_gradient,
     put,
     tile,
     tiles_in,
 )
+from ctmar.kernels.matrices import add_product, multiply
 from ctmar.kernels.vectors import LANES, load, routine, spread, store
 
 
