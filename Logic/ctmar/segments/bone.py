@@ -11,7 +11,7 @@ from scipy import ndimage
 from ctmar.errors import MarError
 from ctmar.segments import BONE, BONE_HU, METAL
 from ctmar.segments.coats import find_sleeves, hide_metal
-from ctmar.segments.marrow import SPONGY_HU, fill_cavities, fill_marrow, find_canals
+from ctmar.segments.marrow import SPONGY_HU, between_marrow, fill_cavities, fill_marrow, find_canals
 from ctmar.segments.masks import (
     blur,
     blur_volume,
@@ -43,6 +43,7 @@ _SPECK_MM3, _SPECK_SHARE = (50.0, 1000.0), 0.005
 """A piece is a speck if its dense bone is under this share of all, within these limits."""
 _LEAST_DENSE = 0.05  # Of a piece, under the skin. A table that touches the patient has less.
 _BODY_GRID_MM = 3.0
+_SKIN_HU, _FLESH_HU = -400, 150
 
 
 def check_threshold(bone_threshold: float) -> None:
@@ -87,14 +88,15 @@ def _under_the_skin(hu: np.ndarray, voxel: np.ndarray) -> np.ndarray:
     """Roughly, the inside of the patient, or all of a dry specimen. A table is thin, or else small and not flesh."""
     strides = np.maximum(1, np.rint(_BODY_GRID_MM / voxel)).astype(int)
     coarse = hu[tuple(slice(None, None, stride) for stride in strides)]
-    thick = opened(coarse > -400, (0, 1, 1))
+    thick = opened(coarse > _SKIN_HU, (0, 1, 1))
     parts, count = ndimage.label(thick)
     sizes = np.bincount(parts[thick], minlength=count + 1)
-    is_flesh = np.bincount(parts[thick & (coarse < 150)], minlength=count + 1) > 0.4 * sizes
-    flesh = is_flesh[parts]
+    soft = np.bincount(parts[thick & (coarse < _FLESH_HU)], minlength=count + 1)
+    has_skin, is_kept = soft > 0.7 * sizes, (soft > 0.4 * sizes) | (sizes > 0.2 * sizes.max())
+    flesh = has_skin[parts]
     for plane in flesh:
         plane[holes(plane)[0]] = True
-    inside = shrink(flesh, (0, 2, 2)) | grow((~is_flesh & (sizes > 0.2 * sizes.max()))[parts], (0, 1, 1))
+    inside = shrink(flesh, (0, 2, 2)) | grow((is_kept & ~has_skin)[parts], (0, 1, 1))
     for axis in (2, 1, 0):
         inside = inside.repeat(strides[axis], axis)
     return inside[tuple(map(slice, hu.shape))]
@@ -107,18 +109,23 @@ def _solid_bone(
     implant = metal | find_sleeves(hu, metal, voxel, threshold)
     smooth = _smoothed(hu, implant, voxel)
     dense = smooth > threshold
-    cortex, spongy, soft = _tissues(smooth, voxel, threshold)
+    cortex, spongy, soft, clefts = _tissues(smooth, voxel, threshold)
     voxels_per_mm3 = min(1.0, len(hu) * voxel[0] / 10) / voxel.prod()  # A thin scan holds only a little of each bone.
     seeds = seeds & dense
 
     bone = parts_holding(cortex, seeds, _LEAST_CORTEX_MM3 * voxels_per_mm3)
     canals = find_canals(bone, soft, voxel) & ~dense
     bone |= closed(bone, _MARROW_REACH_MM / voxel) & spongy
+    # A cleft beside spongy bone is the rim of the marrow. Between two plates of cortex it is a joint.
+    rim = _CORTEX_MM / voxel * (0, 1, 1)
+    bone |= clefts & closed(bone, rim) & grow(opened(bone & ~dense, (0, 1, 1)), rim)
     bone &= ~canals
-    del cortex, spongy
+    unfilled = ~bone
     each_slice(lambda index: fill_marrow(bone[index], smooth[index], canals[index], voxel[1:], threshold), len(bone))
+    bone |= between_marrow(bone & unfilled, spongy & ~(dense | canals))
+    del cortex, spongy, unfilled
 
-    bone = blur_volume(bone, _OUTLINE_BLUR_MM / voxel, above=0.45)
+    bone = blur_volume(bone, _OUTLINE_BLUR_MM / voxel, above=0.45) & (bone | ~clefts)
     bone &= ~implant
     plug_tunnels(bone, ~(implant | canals | opened(soft, _FORAMEN_MM / 2 / voxel * (0, 1, 1))), voxel)
     cut_threads(bone, ~dense, voxel)
@@ -143,8 +150,8 @@ def _smoothed(hu: np.ndarray, implant: np.ndarray, voxel: np.ndarray) -> np.ndar
 
 
 def _tissues(hu: np.ndarray, voxel: np.ndarray, threshold: float) -> tuple[np.ndarray, ...]:
-    """What may be cortex, what may be marrow, and what is soft tissue, by the values around each voxel."""
-    cortex, spongy, soft = (np.empty(hu.shape, bool) for _ in range(3))
+    """What may be cortex, what may be marrow, soft tissue, and what is dark beside thick cortex, as a joint is."""
+    cortex, spongy, soft, clefts = (np.empty(hu.shape, bool) for _ in range(4))
     radii, depth = _CORTEX_MM / voxel[1:], int(_CORTEX_MM / voxel[0])
 
     def work(index: int) -> None:
@@ -156,6 +163,7 @@ def _tissues(hu: np.ndarray, voxel: np.ndarray, threshold: float) -> tuple[np.nd
         wide = blur(plane.astype(np.float32), _MARROW_BLUR_MM / voxel[1:])
         spongy[index] = is_own & (wide > _SPONGY * threshold)
         soft[index] = wide < SPONGY_HU
+        clefts[index] = ~is_own & (nearby > int(threshold / _OWN_SHARE))
 
     each_slice(work, len(hu))
-    return cortex, spongy, soft
+    return cortex, spongy, soft, clefts

@@ -39,8 +39,16 @@ def fill_marrow(bone: np.ndarray, hu: np.ndarray, canal: np.ndarray, pixel: np.n
             is_marrow |= is_shaft | (is_spongy | is_fatty) & (share > _THIN_WALLED_SHARE)
         marrow = np.zeros_like(bone)
         marrow[where] = (is_marrow & ~is_gas & (count * pixel.prod() < _WIDEST_MM2))[hole]
-        marrow = grow(marrow, radii)
-        bone |= closed(bone | marrow, radii) & grow(marrow, radii)
+        bone |= grow(marrow, radii + 1) if seal_mm else marrow
+
+
+def between_marrow(marrow: np.ndarray, spongy: np.ndarray) -> np.ndarray:
+    """What runs unbroken from marrow below to marrow above, through slices whose cortex has too wide a gap."""
+    rising, falling = marrow.copy(), marrow.copy()
+    for index in range(1, len(marrow)):
+        rising[index] |= rising[index - 1] & spongy[index]
+        falling[-1 - index] |= falling[-index] & spongy[-1 - index]
+    return rising & falling
 
 
 def _sections(
@@ -84,5 +92,5 @@ def fill_cavities(bone: np.ndarray, hu: np.ndarray, voxel: np.ndarray) -> None:
     """Fill what bone encloses on all sides, except a sinus or a brain."""
     where, hole = holes(bone)
     count = np.bincount(hole)
-    is_gas = np.bincount(hole, hu[where]) < _GAS_HU * count
+    is_gas = np.bincount(hole, hu[where] < _GAS_HU) > count / 3
     bone[where] = (count * voxel.prod() < np.where(is_gas, _LARGEST_AIR_CELL_MM3, _LARGEST_CAVITY_MM3))[hole]
