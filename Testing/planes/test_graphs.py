@@ -7,6 +7,7 @@ import torch
 from scipy import ndimage
 
 from ctmar.kernels import raster
+from ctmar.kernels.graph import on_torch
 from ctmar.planes.density import MOST_NODES, boundary_nodes, density_map
 from ctmar.planes.graphs import Geometry, artifact_graph
 
@@ -47,8 +48,14 @@ def paper_adjacency(radius, angle, density):
     return scale[:, None] * adjacency * scale
 
 
+@pytest.fixture(params=["cpu", "torch"])
+def each_back_end(request, monkeypatch):
+    if request.param == "torch":
+        monkeypatch.setattr("ctmar.planes.graphs.adjacency", on_torch.adjacency)
+
+
 @pytest.mark.parametrize("seed", range(3))
-def test_artifact_graph_matches_the_papers_algorithm(seed):
+def test_artifact_graph_matches_the_papers_algorithm(seed, each_back_end):
     generator = torch.Generator().manual_seed(seed)
     offsets = torch.randint(-60, 60, (1, 2, 10, 12), generator=generator).float()
     offsets[..., :2, :3] = 0
@@ -72,7 +79,15 @@ def test_propagation_and_its_gradient_are_the_matrix_product(stride):
     torch.testing.assert_close(torch.autograd.grad(result, features, probe)[0], matrix.T @ probe)
 
 
-def test_samples_of_a_batch_are_not_linked():
+@pytest.mark.parametrize("stride", [1, 8, 24])
+def test_back_ends_agree_on_many_ties_and_on_fewer_nodes_than_links(stride, monkeypatch):
+    geometry = geometry_of(random_mask(1, (24, 48)))
+    found = dense(artifact_graph(geometry, stride, 5, 3))
+    monkeypatch.setattr("ctmar.planes.graphs.adjacency", on_torch.adjacency)
+    np.testing.assert_allclose(found, dense(artifact_graph(geometry, stride, 5, 3)), atol=1e-5)
+
+
+def test_samples_of_a_batch_are_not_linked(each_back_end):
     parts = [geometry_of(random_mask(seed)) for seed in (0, 1)]
     together = dense(artifact_graph(Geometry(*map(torch.cat, zip(*parts))), 4))
     np.testing.assert_array_equal(together[48:, 48:], dense(artifact_graph(parts[1], 4)))

@@ -12,6 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 
 _FAST_MATH = {"nsz", "arcp", "contract", "reassoc"}
@@ -35,3 +36,8 @@ def in_parallel(work: Callable[..., None], count: int, *arguments: object) -> No
 def is_plain_cpu(tensor: torch.Tensor) -> bool:
     """Whether the kernels can take this tensor."""
     return tensor.device.type == "cpu" and tensor.dtype == torch.float32 and tensor.numel() > 0
+
+
+def as_arrays(*tensors: torch.Tensor) -> list[np.ndarray]:
+    """Tensors as kernels take them. Only those that are contiguous share their memory, as outputs must."""
+    return [tensor.detach().contiguous().numpy() for tensor in tensors]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from ctmar.errors import MarError
+from ctmar.kernels.convolution import convolve
+from ctmar.kernels.experts import mix
 from ctmar.networks.convolution import Conv3x3
 from ctmar.planes.graphs import ArtifactGraph, Geometry, artifact_graph
 
@@ -46,13 +50,11 @@ class GraphMoE(nn.Module):
         self.reduce = nn.Conv2d(channels, width, 1)
         self.local = Conv3x3(width, width) if router == "convolution" else None
         if self.local is None:
-            self.radial = nn.Sequential(nn.Linear(1, width), nn.ReLU(), nn.Linear(width, width))
+            self.radial = nn.Sequential(nn.Linear(1, width), nn.ReLU(True), nn.Linear(width, width))
             self.graph_layer = nn.Linear(width, width)
         self.router = nn.Linear(width, experts)
         # The experts read the same input, so they run as one wide convolution.
-        self.experts = nn.Sequential(
-            Conv3x3(width, experts * width, bias=False), nn.BatchNorm2d(experts * width), nn.ReLU(True)
-        )
+        self.experts = nn.Sequential(Conv3x3(width, experts * width, bias=False), nn.BatchNorm2d(experts * width))
         self.restore = nn.Conv2d(width, channels, 1)
         self.density = nn.Linear(width, 1)
         for layer in (self.router, self.restore):
@@ -61,29 +63,41 @@ class GraphMoE(nn.Module):
 
     def forward(self, features: Tensor, graph: ArtifactGraph) -> tuple[Tensor, Tensor, Tensor]:
         """The enhanced features, the density estimate (B, 1, h, w) and the routing map (B, experts, h, w)."""
-        reduced = self.reduce(features)
-        width = reduced.shape[1]
+        reduced = _pointwise(self.reduce, features.permute(0, 2, 3, 1))
         nodes = self._embed(reduced, graph)
+        # A softmax along so short a last axis is slow.
         routing = self.router(nodes).permute(0, 3, 1, 2).contiguous().softmax(1)
+        shares = routing.permute(0, 2, 3, 1).flatten(0, 2)
+        outputs = self._expert_outputs(reduced.permute(0, 3, 1, 2)).permute(0, 2, 3, 1).reshape(*shares.shape, -1)
+        change = _pointwise(self.restore, mix(outputs, shares).view(reduced.shape))
+        return features + change.permute(0, 3, 1, 2), self.density(nodes).permute(0, 3, 1, 2), routing
 
-        outputs = self.experts(reduced).permute(0, 2, 3, 1).split(width, -1)
-        shares = routing.to(reduced.dtype)[..., None].unbind(1)
-        mixed = outputs[0] * shares[0]
-        for output, share in zip(outputs[1:], shares[1:]):
-            mixed = torch.addcmul(mixed, output, share)
-        return features + self.restore(mixed.permute(0, 3, 1, 2)), self.density(nodes).permute(0, 3, 1, 2), routing
+    def _expert_outputs(self, reduced: Tensor) -> Tensor:
+        """Before their ReLU."""
+        layer, norm = cast(Any, self.experts)
+        if norm.training:
+            return self.experts(reduced)
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        return convolve(reduced, layer.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale)
 
     def _embed(self, reduced: Tensor, graph: ArtifactGraph) -> Tensor:
-        """What the router reads, channels last."""
+        """What the router reads. Channels are last."""
         if self.local is not None:
-            return (reduced + functional.relu(self.local(reduced))).permute(0, 2, 3, 1)
-        width = reduced.shape[1]
-        phases = graph.angle[..., None] * torch.arange(1, width // 2 + 1, device=reduced.device)
+            return reduced + self.local(reduced.permute(0, 3, 1, 2), relu=True).permute(0, 2, 3, 1)
+        width = reduced.shape[3]
+        # Sines and then cosines of the angle's multiples.
+        channels = torch.arange(width, device=reduced.device)
+        phases = torch.addcmul(
+            (channels >= width // 2) * (math.pi / 2), graph.angle[..., None], channels % (width // 2) + 1.0
+        )
         # A fixed unit of distance, so that crops and whole slices agree.
-        nodes = reduced.permute(0, 2, 3, 1) + self.radial(graph.radius[..., None] / 64)
-        nodes = nodes + torch.cat([phases.sin(), phases.cos()], -1).to(nodes.dtype)
-        messages = graph.propagate(nodes.reshape(-1, width)).view(nodes.shape)
-        return nodes + functional.relu(self.graph_layer(messages))
+        nodes = self.radial(graph.radius.view(-1, 1) / 64).add_(reduced.flatten(0, 2)).add_(phases.sin_().flatten(0, 2))
+        return (nodes + self.graph_layer(graph.propagate(nodes)).relu_()).view(reduced.shape)
+
+
+def _pointwise(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    """A 1×1 convolution, channels last. As a matrix product its gradient is twice as fast on a CPU."""
+    return functional.linear(x, layer.weight.flatten(1), layer.bias)
 
 
 class GraphMAR(nn.Module):

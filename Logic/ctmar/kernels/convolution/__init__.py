@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from ctmar.kernels.convolution import on_cpu
-from ctmar.kernels.cpu import in_parallel, is_plain_cpu
+from ctmar.kernels.cpu import as_arrays, in_parallel, is_plain_cpu
 from ctmar.kernels.vectors import LANES
 
 _NOTHING = torch.empty(0, 0, 0, 0)
@@ -66,9 +66,9 @@ class _Winograd(torch.autograd.Function):
 def _convolve(x: Tensor, taps: Tensor, bias: Tensor, add: Tensor | None, relu: bool) -> Tensor:
     inputs, outputs = taps.shape[2:]
     points = x.new_empty(outputs // LANES, on_cpu.POINTS, (inputs + 1) * LANES).numpy()
-    in_parallel(on_cpu.transform_taps, len(points), points, taps.detach().contiguous().numpy())
+    in_parallel(on_cpu.transform_taps, len(points), points, *as_arrays(taps))
     y = torch.empty(len(x), outputs, *x.shape[2:], dtype=x.dtype, memory_format=torch.channels_last)
-    arrays = _channels_last(y), _channels_last(x), points, bias.detach().contiguous().numpy()
+    arrays = _channels_last(y), _channels_last(x), points, *as_arrays(bias)
     added = _channels_last(_NOTHING if add is None else add.float())
     in_parallel(on_cpu.convolve, _tiles(x), *arrays, added, 0.0 if relu else -math.inf)
     return y
@@ -79,4 +79,4 @@ def _tiles(x: Tensor) -> int:
 
 
 def _channels_last(x: Tensor) -> Any:
-    return x.detach().permute(0, 2, 3, 1).contiguous().numpy()
+    return as_arrays(x.permute(0, 2, 3, 1))[0]

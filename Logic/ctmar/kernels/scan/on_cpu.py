@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ctmar.kernels.cpu import in_parallel, kernel
+from ctmar.kernels.cpu import as_arrays, in_parallel, kernel
 from ctmar.kernels.scan.chunks import CHUNK, Steps, advance, retreat, workspace
 from ctmar.kernels.vectors import LANES
 
@@ -31,7 +31,7 @@ def _backward_kernel(first, last, drive, delta, rates, bc, states, d_y, d_drive,
 
 
 def _run(work, *tensors: Tensor) -> None:
-    in_parallel(work, len(tensors[0]), *(tensor.detach().contiguous().numpy() for tensor in tensors))
+    in_parallel(work, len(tensors[0]), *as_arrays(*tensors))
 
 
 def _forward_outputs(drive: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
