@@ -1,11 +1,14 @@
 """Small DICOM series in the forms that scanners and archives write."""
 
 import copy
+import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pydicom
+import pytest
 import SimpleITK as sitk
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
@@ -119,3 +122,13 @@ def enhanced(images):
     whole.SharedFunctionalGroupsSequence = [group(images[0], **shared)]
     whole.PerFrameFunctionalGroupsSequence = [group(image, **own) for image in images]
     return whole
+
+
+def validator_errors(series):
+    if not shutil.which("dciodvfy"):
+        pytest.skip("dicom3tools is not installed")
+    files = sorted(Path(series).iterdir())
+    commands = [*(["dciodvfy", file] for file in files), ["dcentvfy", *files]]
+    printed = b"".join(subprocess.run(command, capture_output=True).stderr for command in commands)
+    assert printed.count(b"CTImage") >= len(files)
+    return [line for line in printed.splitlines() if b"Error" in line]

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ctmar.errors import MarError
-from ctmar.volume.calibration import Scale
 from ctmar.volume.foreign import repack
 from ctmar.volume.orientation import affine_of
+from ctmar.volume.scale import Scale
 
 FULL_ATTENTION_HU = 200.0
 MILD_HU, SEVERE_HU = 30.0, 100.0

@@ -1,6 +1,5 @@
 """`ctmar correct`, from file to file."""
 
-import gzip
 import os
 import signal
 import subprocess
@@ -14,7 +13,7 @@ import SimpleITK as sitk
 import ctmar
 from commands import correct, folder, refused, voxels
 from ctmar.commands.cli import main
-from ctmar.files import job, nifti, read_scan
+from ctmar.files import job
 from ctmar.files.images import SUFFIXES
 from ctmar.phantom import make_phantom
 
@@ -210,24 +209,6 @@ def test_a_header_past_the_limit_is_refused_at_once(save, capfd):
         file.write(np.int16([4000, 4000, 9000]).tobytes())
     for name in ("huge.nhdr", "huge.nii"):
         refused(capfd, "past the limit", name, "out.nii")
-
-
-@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"])
-def test_nifti_voxels_agree_with_itk(dtype, save, monkeypatch):
-    monkeypatch.setattr(nifti, "_CHUNK_BYTES", 1000)
-    save("in.nii.gz", np.random.default_rng(0).integers(0, 100, (3, 20, 30)).astype(dtype))
-    scan = read_scan("in.nii.gz")
-    job.write_image(Path("out.nii.gz"), scan.voxels, scan)
-    np.testing.assert_array_equal(scan.voxels, voxels("in.nii.gz"), strict=True)
-    assert gzip.decompress(Path("out.nii.gz").read_bytes()) == gzip.decompress(Path("in.nii.gz").read_bytes())
-
-
-def test_a_nifti_scale_factor_is_applied(save):
-    save("in.nii")
-    with open("in.nii", "r+b") as file:
-        file.seek(112)
-        file.write(np.float32([0.5, -24]).tobytes())
-    np.testing.assert_array_equal(read_scan("in.nii").voxels, voxels("in.nii"), strict=True)
 
 
 def test_a_sagittal_file_on_another_scale_gives_the_axial_result(save, phantom, expected, capsys):

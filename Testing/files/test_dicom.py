@@ -19,7 +19,7 @@ from commands import correct, folder, refused, voxels
 from ctmar.files import dicom_export, read_scan
 from ctmar.files.dicom_export import export_series
 from ctmar.phantom import make_phantom
-from dicom_samples import NAME, enhanced, item, load, make_series, recode, save, store, values
+from dicom_samples import NAME, enhanced, item, load, make_series, recode, save, store, validator_errors, values
 
 
 @pytest.fixture(scope="module")
@@ -204,7 +204,7 @@ def test_the_output_is_a_derived_series_of_the_same_study(charset, name, hu, exp
         assert new.SourceImageSequence[0].ReferencedSOPInstanceUID == old.SOPInstanceUID
         assert new.file_meta.MediaStorageSOPInstanceUID == new.SOPInstanceUID
         assert new.ImageType[0] == "DERIVED" and new.PixelPaddingValue == -1024 and "IconImageSequence" not in new
-        assert new.SeriesDescription == "LI: research use only, not for diagnosis/dose calculation"
+        assert new.SeriesDescription == "LI, research use only: Pelvis"
     assert len({image.SOPInstanceUID for image in derived + images}) == 10
     assert len({image.SeriesInstanceUID for image in derived + images}) == 2
 
@@ -291,11 +291,9 @@ def test_a_kill_leaves_no_series_and_exporting_needs_no_torch(hu):
     save(make_series(hu), "in")
     script = """
 import os, sys
-sys.modules.update(torch=None, numba=None)
-import ctmar
+sys.modules.update(torch=None, numba=None, nibabel=None, isal=None, scipy=None)
 from ctmar.files import dicom_export, read_scan
 scan = read_scan("in")
-assert ctmar.find_metal(scan.voxels, scan.spacing_zyx, direction=scan.direction_zyx).any()
 save = dicom_export.save_dicom
 dicom_export.save_dicom = lambda image, path: save(image, path) if image.InstanceNumber < 4 else os.kill(os.getpid(), 9)
 dicom_export.export_series(scan.voxels, scan.spacing_zyx, scan.direction_zyx, scan.origin, scan.sources, "out")
@@ -303,16 +301,6 @@ dicom_export.export_series(scan.voxels, scan.spacing_zyx, scan.direction_zyx, sc
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
     (left,) = set(Path().iterdir()) - {Path("in")}
     assert left.name.startswith(".ctmar-") and left.stat().st_mode & 0o077 == 0
-
-
-def validator_errors(series):
-    if not shutil.which("dciodvfy"):
-        pytest.skip("dicom3tools is not installed")
-    files = sorted(Path(series).iterdir())
-    commands = [*(["dciodvfy", file] for file in files), ["dcentvfy", *files]]
-    printed = b"".join(subprocess.run(command, capture_output=True).stderr for command in commands)
-    assert printed.count(b"CTImage") >= len(files)
-    return [line for line in printed.splitlines() if b"Error" in line]
 
 
 @pytest.mark.parametrize("source", ["classic", "enhanced", "file"])

@@ -16,11 +16,13 @@ def read_scan(path: str | os.PathLike[str], series: str | int | None = None) -> 
 
     `series` is a series number or UID, for a folder that holds several.
     """
-    from ctmar.files.images import SUFFIXES, read_image
+    from ctmar.files.images import SUFFIXES, partner, read_image
 
     path = Path(path)
     if not path.exists():
         raise MarError(f"There is no file {path}. Check the name.")
+    if path.suffix.lower() == ".img" and partner(path).is_file():
+        path = partner(path)
     if path.is_file() and path.name.lower().endswith(SUFFIXES):
         if series is not None:
             raise MarError(f"{path} holds one scan, so there is no series to choose. Choose none.")

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
-import SimpleITK as sitk
-from pydicom import Dataset
-from pydicom.dataset import FileMetaDataset
+from pydicom import uid
+from pydicom.pixels import pixel_array
 
 from ctmar.errors import MarError
-from ctmar.files.dicom_export import save_dicom
-from ctmar.files.dicom_headers import CT_IMAGE, ENHANCED_CT, damaged_error, discreet, open_dicom
-from ctmar.files.dicom_series import Series, grouped
-from ctmar.files.images import quiet
+from ctmar.files.dicom_headers import Frame, damaged_error, discreet, frame_count, open_dicom
+from ctmar.files.dicom_series import Series
+from ctmar.files.dicom_stacks import grouped
 from ctmar.files.scan import Scan
 from ctmar.volume.checks import check_planes, check_size
 
-_PIXEL_TAGS = (
-    *("SamplesPerPixel", "NumberOfFrames", "Rows", "Columns"),
-    *("BitsAllocated", "BitsStored", "HighBit", "PixelRepresentation", "PixelData"),
-)
+_one_at_a_time = threading.RLock()
 
 
 def read_series(series: Series) -> Scan:
@@ -32,68 +30,68 @@ def read_series(series: Series) -> Scan:
     check_planes(*first.shape)
     whole = all(frame.slope % 1 == 0 and frame.intercept % 1 == 0 for frame in frames)
     voxels = np.empty((len(frames), *first.shape), np.int16 if whole else np.float32)
+    padding = series.padding
     has_text = False
     with discreet():
         for places in grouped(range(len(frames)), lambda place: frames[place].path):
             stored, burned_in = _stored_values(frames[places[0]].path)
             has_text |= burned_in
             for place in places:
-                frame = frames[place]
-                plane = stored[frame.index]
-                ends = [float(value) * frame.slope + frame.intercept for value in (plane.min(), plane.max())]
-                if voxels.dtype == np.int16 and not -(2**15) <= min(ends) <= max(ends) < 2**15:
+                plane = _rescaled(stored[frames[place].index], frames[place], whole, padding)
+                if voxels.dtype == np.int16 and not -(2**15) <= plane.min() <= plane.max() < 2**15:
                     voxels = voxels.astype(np.int32)
-                if whole:
-                    voxels[place] = plane.astype(np.int32) * int(frame.slope) + int(frame.intercept)
-                else:
-                    voxels[place] = plane * frame.slope + frame.intercept
+                voxels[place] = plane
+    notes = [series.guess] if series.guess else []
+    if series.left_out:
+        notes.append(f"Files that are empty, or are not slices like the others, were left out: {len(series.left_out)}.")
+    return Scan(voxels, series.lps_affine, padding, tuple(notes), series.files, series, has_text, series.left_out)
 
-    positions, axes = series.positions, series.axes
-    step = (positions[-1] - positions[0]) / (len(frames) - 1) if len(frames) > 1 else axes[:, 0] * first.thickness
-    affine = np.r_[np.c_[step, axes[:, 1:] * first.pixel_spacing, first.position], [[0, 0, 0, 1]]]
-    return Scan(voxels, affine, sources=series.files, series=series, has_text=has_text)
+
+def _rescaled(stored: np.ndarray, frame: Frame, whole: bool, padding: tuple[float, float] | None) -> np.ndarray:
+    """With the series' `padding`, where the slice's own rescale would give it another value."""
+    plane: np.ndarray = stored.astype(np.int32 if whole else np.float64)
+    if frame.slope != 1:
+        plane *= plane.dtype.type(frame.slope)
+    plane += plane.dtype.type(frame.intercept)
+    if padding and frame.padding and frame.padding != padding:
+        plane[(plane >= frame.padding[0]) & (plane <= frame.padding[1])] = padding[0]
+    return plane
 
 
 def _stored_values(path: Path) -> tuple[np.ndarray, bool]:
     """A file's (frames, rows, columns) before rescaling, and whether text is burnt into them."""
     try:
         dataset = open_dicom(path, pixels=True)
-        shape = int(dataset.get("NumberOfFrames") or 1), dataset.Rows, dataset.Columns
         if dataset.BitsAllocated <= 8:
             raise MarError(f"{path} has 8-bit values, as a windowed picture has. Give the original CT series.")
-        syntax = dataset.file_meta.get("TransferSyntaxUID")
-        kind = f"{'i' if dataset.PixelRepresentation else 'u'}{dataset.BitsAllocated // 8}"
-        if dataset["PixelData"].is_undefined_length:
-            stored = _decompress(dataset, path).astype(kind, copy=False)
-        else:
-            order = ">" if syntax and not syntax.is_little_endian else "<"
-            stored = np.frombuffer(dataset.PixelData, order + kind, int(np.prod(shape)))
-        # The spare bits may hold an overlay, or lack the sign.
-        spare = dataset.BitsAllocated - dataset.BitsStored
-        stored = (stored << spare) >> spare if spare > 0 else stored
-        return stored.reshape(shape), dataset.get("BurnedInAnnotation") == "YES"
+        syntax = dataset.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
+        dataset.file_meta.TransferSyntaxUID = syntax
+        dataset.add_new("NumberOfFrames", "IS", frame_count(dataset))
+        dataset.SamplesPerPixel, dataset.PhotometricInterpretation = 1, "MONOCHROME2"
+        is_packed = dataset["PixelData"].is_undefined_length
+        try:
+            with _quiet() if is_packed else nullcontext():
+                stored = pixel_array(dataset)
+        except RuntimeError:
+            raise MarError(
+                f"{path} is damaged, or its compression ({syntax.name}) cannot be decoded. Export it uncompressed."
+            ) from None
+        return stored.reshape(-1, dataset.Rows, dataset.Columns), dataset.get("BurnedInAnnotation") == "YES"
     except (MarError, MemoryError, OSError):
         raise
     except Exception:  # pydicom raises whatever its parser runs into.
         raise damaged_error(path) from None
 
 
-def _decompress(dataset: Dataset, path: Path) -> np.ndarray:
-    """SimpleITK has every codec, but one rescale for a whole file. So it gets a private copy of the bare pixels."""
-    bare = Dataset()
-    for keyword in _PIXEL_TAGS:
-        if keyword in dataset:
-            bare.add(dataset[keyword])
-    bare.PhotometricInterpretation = "MONOCHROME2"
-    bare.SOPClassUID = ENHANCED_CT if int(dataset.get("NumberOfFrames") or 1) > 1 else CT_IMAGE
-    bare.SOPInstanceUID = "1.2"
-    bare.file_meta = FileMetaDataset()
-    syntax = bare.file_meta.TransferSyntaxUID = dataset.file_meta.TransferSyntaxUID
-    with TemporaryDirectory(prefix="ctmar-") as folder, quiet():
-        save_dicom(bare, Path(folder, "pixels"))
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Silence the C libraries that decode, which print their own account of a failure."""
+    with _one_at_a_time:
+        original = os.dup(2)
         try:
-            return sitk.GetArrayFromImage(sitk.ReadImage(str(Path(folder, "pixels")), imageIO="GDCMImageIO"))
-        except RuntimeError:
-            raise MarError(
-                f"{path} is damaged, or its compression ({syntax.name}) cannot be decoded. Export it uncompressed."
-            ) from None
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), 2)
+            yield
+        finally:
+            os.dup2(original, 2)
+            os.close(original)

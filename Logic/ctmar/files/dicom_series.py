@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 
 from ctmar.errors import MarError, SeriesChoiceError
 from ctmar.files.dicom_headers import Frame, Header, damaged_error, discreet, read_header
+from ctmar.files.dicom_stacks import Stack, axes_of, grouped, repeats, stacks_of
 
-SAME_PLACE_MM = 0.005
-Item = TypeVar("Item")
+_MOST_PAGES = 9
+"""A summary or a report is no longer than this."""
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,33 @@ class Series:
     damaged: tuple[Path, ...] = ()
     """Unreadable files that may belong to it."""
     label: str = ""
-    """What `--series` takes: the series number, with .1, .2 and so on where that is shared."""
+    """What chooses it: the series number, with .1, .2 and so on where that is shared."""
+    left_out: tuple[Path, ...] = ()
+    """Files of the same series that are not among its slices, and empty files beside them."""
+    guess: str = ""
+    """How the slices were placed, if their files do not say where they lie."""
 
     @property
     def files(self) -> tuple[Path, ...]:
-        return (*dict.fromkeys(frame.path for frame in self.frames), *self.damaged)
+        return (*dict.fromkeys(frame.path for frame in self.frames), *self.damaged, *self.left_out)
 
     @property
     def positions(self) -> np.ndarray:
         return np.array([frame.position for frame in self.frames])
 
     @property
-    def axes(self) -> np.ndarray:
-        """As columns: the normal, and the directions in which the row and the column index grow."""
-        return _axes(self.frames[0])
+    def padding(self) -> tuple[float, float] | None:
+        return Counter(frame.padding for frame in self.frames).most_common(1)[0][0]
+
+    @property
+    def lps_affine(self) -> np.ndarray:
+        """With the mean step from slice to slice."""
+        first, last = self.frames[0], self.frames[-1]
+        affine = np.eye(4)
+        affine[:3] = np.c_[axes_of(first) * (first.thickness or 1, *first.pixel_spacing), first.position]
+        if len(self.frames) > 1:
+            affine[:3, 0] = np.subtract(last.position, first.position) / (len(self.frames) - 1)
+        return affine
 
     def check(self) -> None:
         """Refuse what is not one whole CT volume."""
@@ -49,33 +62,16 @@ class Series:
             raise damaged_error(self.damaged[0])
         if self.header.modality != "CT":
             raise MarError(f"The series is {_name(self.header.modality)}, not CT. Give a CT series.")
-        if _repeats(self.frames):
+        if not self.frames[0].position:
+            raise MarError(
+                "The slices have no positions, and their numbers and thickness do not give any. Export them again."
+            )
+        if repeats(self.frames):
             raise MarError("The series has several images at one position, as 4D data has. Export one phase of it.")
 
 
 def _name(modality: str) -> str:
     return {"PT": "PET", "": "of no modality"}.get(modality) or "".join(filter(str.isalnum, modality))
-
-
-def _axes(frame: Frame) -> np.ndarray:
-    across, down = np.reshape(frame.orientation, (2, 3))
-    axes = np.c_[np.cross(across, down), down, across]
-    return axes / np.linalg.norm(axes, axis=0).clip(1e-9)
-
-
-def _heights(frames: Sequence[Frame]) -> np.ndarray:
-    return np.array([frame.position for frame in frames]) @ _axes(frames[0])[:, 0]
-
-
-def _repeats(frames: Sequence[Frame]) -> bool:
-    return bool((np.diff(np.sort(_heights(frames))) < SAME_PLACE_MM).any())
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
 
 
 def walk(folder: Path, leaving_out: Path | None = None, unreadable: list[Path] | None = None) -> Iterator[Path]:
@@ -111,46 +107,56 @@ def read_headers(files: Iterable[Path]) -> list[Header]:
 def find_series(headers: Sequence[Header], keep_copies: bool = False) -> list[Series]:
     """Every stack of slices. With `keep_copies`, a series that was copied to a second folder counts twice."""
     damaged = [header for header in headers if header.damaged]
-    found = []
-    for members in grouped((header for header in headers if header.frames), lambda header: header.series):
-        stacks = _parallel([frame for header in members for frame in header.frames])
-        # A lone image beside a stack is the picture that shows where its slices lie.
-        for stack in [stack for stack in stacks if len(stack) > 1] or stacks:
-            copies = grouped(stack, lambda f: (f.instance, f.position, f.index, keep_copies and f.path.parent))
-            for frames in _phases([same[0] for same in copies]):
-                folders = {frame.path.parent for frame in frames}
-                lost = tuple(
-                    header.path
-                    for header in damaged
-                    if (header.path.parent in folders and members[0].series.startswith(header.series))
-                    or (header.series == members[0].series and not keep_copies)
-                )
-                found.append(Series(members[0], tuple(frames[i] for i in _heights(frames).argsort()), lost))
+    blank = [header.path for header in headers if header.blank]
+    found: list[Series] = []
+    pictures: list[Series] = []
+    for members in _of_one_series([header for header in headers if not (header.damaged or header.blank)]):
+        slices = [header for header in members if header.frames]
+        stacks, strays = stacks_of([frame for header in slices for frame in header.frames], keep_copies)
+        others = [*(frame.path for frame in strays), *(header.path for header in members if not header.frames)]
+        for stack in stacks:
+            first, files = slices[0], {frame.path for frame in stack.frames}
+            folders = {path.parent for path in files}
+            lost = tuple(
+                header.path
+                for header in damaged
+                if (header.path.parent in folders and first.series.startswith(header.series))
+                or (header.series and header.series == first.series and not keep_copies)
+            )
+            left_out = [path for path in others if path.parent in folders or not keep_copies]
+            left_out += [path for path in blank if path.parent in folders]
+            series = Series(first, stack.frames, lost, left_out=tuple(dict.fromkeys(left_out)), guess=stack.guess)
+            (pictures if _may_be_a_picture(first, stack) else found).append(series)
+    found = found or [series for series in pictures if not (series.header.secondary and series.guess)]
     return sorted(found, key=lambda series: (series.header.number, series.header.series, series.frames[0].acquisition))
 
 
-def _parallel(frames: Sequence[Frame]) -> list[list[Frame]]:
-    stacks: list[list[Frame]] = []
-    for same in grouped(frames, lambda frame: (*frame.shape, *frame.pixel_spacing, *frame.orientation)):
-        grids = ([*f.shape, *f.pixel_spacing, *f.orientation] for f in (same[0], *(stack[0] for stack in stacks)))
-        own = next(grids)
-        match = next((stack for stack, grid in zip(stacks, grids) if np.allclose(own, grid, 0, 1e-3)), None)
-        if match is None:
-            stacks.append(same)
-        else:
-            match += same
-    return stacks
+def _of_one_series(headers: Sequence[Header]) -> Iterator[list[Header]]:
+    """Anonymisers blank the series UID or give everyone the same, so it is never trusted alone."""
+
+    def key(header: Header) -> tuple[object, ...]:
+        has_uid = header.series or header.study
+        return header.series, header.patient, header.number, header.modality, has_uid or header.path.parent
+
+    for members in grouped(headers, key):
+        parts = sorted(grouped(members, lambda header: (header.study, header.space)), key=_slice_count, reverse=True)
+        if _slice_count(parts[0]) <= 1:  # Others give every file a frame of reference of its own.
+            yield from grouped(members, lambda header: header.study)
+            continue
+        lone = [replace(header, frames=()) for part in parts if _slice_count(part) <= 1 for header in part]
+        yield [*parts[0], *lone]
+        yield from (part for part in parts[1:] if _slice_count(part) > 1)
 
 
-def _phases(frames: list[Frame]) -> list[list[Frame]]:
-    """One series may pass over the same place twice. Its passes are told apart where the files allow it."""
-    if not _repeats(frames):
-        return [frames]
-    for key in (lambda f: f.path.parent, lambda f: f.acquisition, lambda f: (f.path.parent, f.acquisition)):
-        parts = grouped(frames, key)
-        if all(len(part) > 1 and not _repeats(part) for part in parts):
-            return parts
-    return [frames]
+def _slice_count(headers: Sequence[Header]) -> int:
+    return sum(len(header.frames) for header in headers)
+
+
+def _may_be_a_picture(header: Header, stack: Stack) -> bool:
+    """Summaries and key images copy the modality and often the geometry of their study."""
+    if header.secondary:
+        return len(stack.frames) <= (_MOST_PAGES if stack.guess else 1)
+    return bool(stack.guess) and len(stack.frames) == 1
 
 
 def labelled(found: Sequence[Series]) -> list[Series]:
@@ -197,10 +203,12 @@ def _nothing_found(path: Path, headers: Sequence[Header]) -> MarError:
     for header in headers:
         if header.damaged:
             return damaged_error(header.path)
+    if path.is_file() and any(header.blank for header in headers):
+        return damaged_error(path)
     modalities = sorted({_name(header.modality) for header in headers if header.modality})
     if "CT" in modalities:
         return MarError(
-            f"{path} holds only scouts, reports, colour pictures or images without a position. Give the CT slices."
+            f"{path} holds only scouts, reports, colour pictures or images without a pixel size. Give the CT slices."
         )
     if modalities:
         return MarError(f"{path} holds {' and '.join(modalities)}, not CT. Give a CT series.")

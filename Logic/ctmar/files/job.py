@@ -116,6 +116,8 @@ class Job:
             if self.report is not None:
                 page = self._page(replace(result, notes=tuple(notes)), scan, time.perf_counter() - started)
                 stage(self.report).write_text(page, encoding="utf-8")
+        if scan.left_out:  # After the report, which names no files.
+            notes.append(f"Left out: {', '.join(map(str, scan.left_out))}.")
         has_metal = Orientation.of(scan.direction_zyx).view(result.metal).any(axis=(1, 2))
         seconds = time.perf_counter() - started
         return Outcome(result.method, result.device, has_metal.size, int(has_metal.sum()), seconds, tuple(notes))

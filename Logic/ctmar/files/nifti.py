@@ -1,104 +1,97 @@
-"""NIfTI files. ITK makes and reads the header, but the voxels pass through here.
-
-ITK reads a cut file as if the rest were zero, turns NaN into 0 HU, takes the voxels of scan.nii when asked for
-scan.nii.gz, reports no error on a full disk, and compresses slowly on one core.
-"""
+"""NIfTI-1 and NIfTI-2 files and .hdr/.img pairs, with nibabel's headers."""
 
 from __future__ import annotations
 
-import gzip
-import os
-import struct
-import zlib
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
+import nibabel
 import numpy as np
-import SimpleITK as sitk
+from isal import igzip
+from nibabel.spatialimages import HeaderDataError
 
-from ctmar.errors import MarError
+from ctmar.files import streams
+from ctmar.files.images import partner
+from ctmar.files.scan import Scan
+from ctmar.volume.checks import check_channels, one_volume
+from ctmar.volume.foreign import nifti_to_lps
+from ctmar.volume.orientation import SWAP_RAS_LPS, affine_of_columns_first
 
-DAMAGE = (EOFError, gzip.BadGzipFile, zlib.error, struct.error)
-MOST_PER_AXIS = 32767
-
-_CHUNK_BYTES = 1 << 22
-_HEADER_BYTES = 348
-_DIM, _DATATYPE, _VOX_OFFSET = 40, 70, 108
-_DTYPES = {2: "u1", 4: "i2", 8: "i4", 16: "f4", 64: "f8", 256: "i1", 512: "u2", 768: "u4", 1024: "i8", 1280: "u8"}
-_GZIP_START = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
-
-
-def _open(path: Path) -> Any:
-    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
+_MOST_PER_AXIS = 32767  # In NIfTI-1, which more programs read.
+_SCANNER = 1
+_GEOMETRY = """pixdim xyzt_units qform_code sform_code quatern_b quatern_c quatern_d qoffset_x qoffset_y qoffset_z
+    srow_x srow_y srow_z"""
 
 
-@contextmanager
-def header_file(path: Path) -> Iterator[Path]:
-    """A private copy of the header alone, under a name that ITK cannot mistake."""
-    with TemporaryDirectory(prefix="ctmar-") as folder, _open(path) as file:
-        copy = Path(folder, "header.nii")
-        copy.write_bytes(file.read(_HEADER_BYTES) + bytes(4))
-        yield copy
+def _encoding(path: Path) -> str:
+    """By the content, because browsers unpack a download and keep its name."""
+    with path.open("rb") as file:
+        return "gzip" if file.read(2) == b"\x1f\x8b" else "raw"
 
 
-def read_voxels(path: Path, shape: tuple[int, ...]) -> np.ndarray:
-    with _open(path) as file:
-        header = file.read(_HEADER_BYTES)
-        order = "<" if int.from_bytes(header[:4], "little") == _HEADER_BYTES else ">"
-        (datatype,) = struct.unpack_from(order + "h", header, _DATATYPE)
-        offset, slope, intercept = struct.unpack_from(order + "3f", header, _VOX_OFFSET)
-        if datatype not in _DTYPES:
-            raise MarError(f"{path} holds NIfTI data type {datatype}. Give a CT scan of integers or real numbers.")
-        file.seek(max(int(offset), _HEADER_BYTES + 4))
-        voxels = np.empty(shape, _DTYPES[datatype])
-        for chunk in _chunks(voxels):
-            if file.readinto(chunk) < len(chunk):
-                raise EOFError
-        file.read(1)  # Reaching the end is what makes gzip compare its checksum.
-    if not np.dtype(order + _DTYPES[datatype]).isnative:
-        voxels.byteswap(inplace=True)
-    if slope and np.isfinite([slope, intercept]).all() and (slope, intercept) != (1, 0):
-        voxels = voxels.astype(np.float64 if voxels.dtype == np.float64 else np.float32, copy=False)
-        voxels *= slope
-        voxels += intercept
-    return voxels
-
-
-def _chunks(voxels: np.ndarray) -> list[memoryview]:
-    data = voxels.data.cast("B")
-    return [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
-
-
-def write(path: Path, voxels: np.ndarray, corner: sitk.Image) -> None:
-    """`corner` is a few voxels of the image, with its geometry."""
-    with TemporaryDirectory(prefix="ctmar-") as folder:
-        sitk.WriteImage(corner, str(Path(folder, "header.nii")))
-        header = bytearray(Path(folder, "header.nii").read_bytes()[: _HEADER_BYTES + 4])
-    struct.pack_into(f"={voxels.ndim}h", header, _DIM + 2, *voxels.shape[::-1])
-    chunks = [memoryview(header), *_chunks(np.ascontiguousarray(voxels))]
-    with path.open("wb") as file:
-        file.writelines(_gzipped(chunks) if path.suffix == ".gz" else chunks)
-
-
-def _gzipped(chunks: list[memoryview]) -> Iterator[bytes]:
-    """One ordinary gzip stream, whose pieces are compressed side by side."""
-    from isal import isal_zlib  # Several times as fast as zlib. Slicer lacks it, and only reads.
-
-    def deflate(index: int) -> bytes:
-        compressor = isal_zlib.compressobj(1, wbits=-zlib.MAX_WBITS)
-        ending = zlib.Z_FINISH if index == len(chunks) - 1 else zlib.Z_SYNC_FLUSH
-        return compressor.compress(chunks[index]) + compressor.flush(ending)
-
-    yield _GZIP_START
-    checksum, pool = 0, ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+def read(path: Path) -> Scan:
+    with igzip.open(path) if _encoding(path) == "gzip" else path.open("rb") as file:
+        start = file.read(nibabel.Nifti2Header.sizeof_hdr)
+    is_pair = path.suffix.lower() == ".hdr"
+    kinds: Any = nibabel.Nifti2Header, nibabel.Nifti1Header, *([nibabel.Spm2AnalyzeHeader] if is_pair else [])
+    kind = next(kind for kind in kinds if kind.may_contain_header(start))
+    header = kind(start[: kind.sizeof_hdr], check=False)
+    check_channels(len(header.get_data_dtype()))
+    size = one_volume(header.get_data_shape())
+    data = partner(path) if is_pair else path
+    offset = header.get_data_offset() if is_pair else max(header.get_data_offset(), header.single_vox_offset)
+    encoding = "raw" if is_pair else _encoding(data)
+    voxels = streams.read_voxels([(data, 0)], size[::-1], header.get_data_dtype(), encoding, offset)
     try:
-        for chunk, packed in zip(chunks, pool.map(deflate, range(len(chunks)))):
-            checksum = isal_zlib.crc32(chunk, checksum)
-            yield packed
-    finally:
-        pool.shutdown(cancel_futures=True)
-    yield struct.pack("<2I", checksum, sum(map(len, chunks)) % 2**32)
+        slope, intercept = header.get_slope_inter()
+    except HeaderDataError as error:
+        raise ValueError from error
+    if slope and (slope, intercept or 0) != (1, 0):
+        voxels = voxels.astype(np.float32 if voxels.dtype.kind in "iu" else voxels.dtype, copy=False)
+        voxels *= slope
+        voxels += intercept or 0
+    sources = tuple(dict.fromkeys((path, data)))
+    return Scan(voxels, _affine(header), sources=sources, nifti_header=header if "qform_code" in header else None)
+
+
+def _affine(header: Any) -> np.ndarray:
+    """The scanner's space where the file has two, as in ITK. Streaks lie in its axial plane, not in an atlas's."""
+    header = header.copy()
+    header["pixdim"][0] = -1 if header["pixdim"][0] < 0 else 1
+    header["pixdim"][1:4] = np.abs(header["pixdim"][1:4]) + (header["pixdim"][1:4] == 0)
+    qform, sform = (header.get(key, 0) > 0 for key in ("qform_code", "sform_code"))
+    if sform and (header["sform_code"] == _SCANNER or not qform) and np.linalg.det(header.get_sform()):
+        ras = header.get_sform()
+    elif qform:
+        ras = header.get_qform()
+    elif "qform_code" in header:
+        ras = SWAP_RAS_LPS * [*header["pixdim"][1:4], 1]
+    else:
+        ras = header.get_base_affine()
+    lps = nifti_to_lps(ras, header)
+    return affine_of_columns_first(lps[:3, :3].T, lps[:3, 3])
+
+
+def write(path: Path, voxels: np.ndarray, like: Scan, keys: Mapping[str, str]) -> None:
+    """With the qform, the sform and the codes of `like`, if it is from NIfTI. The format has no place for `keys`."""
+    is_pair, source = path.suffix.lower() == ".hdr", like.nifti_header
+    kinds: tuple[Any, Any] = (nibabel.Nifti1Image, nibabel.Nifti1Pair)
+    if max(voxels.shape) > _MOST_PER_AXIS:
+        kinds = nibabel.Nifti2Image, nibabel.Nifti2Pair
+    header = kinds[is_pair].header_class(endianness="<")
+    header.set_data_dtype(voxels.dtype.newbyteorder("<"))
+    header.set_data_shape(voxels.shape[::-1] if source is None else source.get_data_shape())
+    header.set_slope_inter(1, 0)
+    if source is None:
+        header.set_xyzt_units("mm")
+        for set_form in (header.set_qform, header.set_sform):
+            set_form(SWAP_RAS_LPS @ like.lps_affine[:, (2, 1, 0, 3)], _SCANNER)
+    else:
+        for key in _GEOMETRY.split():
+            header[key] = source[key]
+    with path.open("wb") as file, streams.gzipped(file) if path.suffix.lower() == ".gz" else file as stream:
+        header.write_to(stream)
+        with partner(path).open("wb") if is_pair else nullcontext(stream) as data:
+            data.writelines(streams.bytes_of(voxels))

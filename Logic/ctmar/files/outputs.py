@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+import secrets
+import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from ctmar.errors import MarError, OutputExistsError
 
@@ -75,8 +76,11 @@ def staged_outputs(inputs: Iterable[Path], overwrite: bool) -> Iterator[Callable
         def stage(path: Path) -> Path:
             path = path.resolve() if path.is_dir() else path
             # Beside the output, because a rename is only atomic within one file system.
-            folder = stack.enter_context(TemporaryDirectory(prefix=".ctmar-", dir=path.parent))
-            staged[path] = Path(folder, path.name)
+            folder = path.parent / f".ctmar-{secrets.token_hex(4)}"
+            # On Windows, files keep the permissions of a private folder when they move out of it.
+            folder.mkdir(0o777 if os.name == "nt" else 0o700)
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            staged[path] = folder / path.name
             return staged[path]
 
         yield stage

@@ -13,7 +13,9 @@ from ctmar.result import cast_like
 from ctmar.volume.calibration import Calibrate, find_scale
 from ctmar.volume.checks import check_array, check_planes, checked_spacing
 from ctmar.volume.foreign import unpack
+from ctmar.volume.layout import guess_direction
 from ctmar.volume.orientation import Orientation, Placed, affine_of, mask_on_grid
+from ctmar.volume.scale import HIGHEST_HU, PADDING_HU
 
 
 def place(image: Any, spacing: Sequence[float] | None, direction: ArrayLike | None, origin: ArrayLike | None) -> Placed:
@@ -27,7 +29,8 @@ def place(image: Any, spacing: Sequence[float] | None, direction: ArrayLike | No
     voxels = np.asarray(image)
     check_array(voxels)
     sizes = checked_spacing((1, 1, 1) if spacing is None else spacing, voxels.ndim)
-    return Placed(voxels, affine_of(sizes, direction, (0, 0, 0) if origin is None else origin))
+    direction, notes = guess_direction(voxels.shape, sizes) if direction is None else (direction, ())
+    return Placed(voxels, affine_of(sizes, direction, (0, 0, 0) if origin is None else origin), notes=notes)
 
 
 class AxialScan:
@@ -37,7 +40,7 @@ class AxialScan:
         self.spacing = self.orientation.arrange(placed.spacing_zyx)
         self.axial = self.orientation.view(self.original)
         check_planes(*self.axial.shape[1:])
-        self.scale, notes = find_scale(self.axial, calibrate, finding_metal)
+        self.scale, notes = find_scale(self.axial, calibrate, finding_metal, placed.padding)
         self.notes = [*placed.notes, *notes]
         self.hu = self.scale.to_hu(self.axial)
 
@@ -58,7 +61,12 @@ class AxialScan:
     def _from_threshold(self, threshold: float) -> np.ndarray:
         if not np.isfinite(threshold):
             raise MarError(f"The metal threshold is {threshold}. Give a number.")
-        return self.original >= threshold
+        metal = self.original >= threshold
+        if self.scale.needs_mending:
+            view = self.orientation.view(metal)
+            view &= self.hu != PADDING_HU
+            view |= self.hu == HIGHEST_HU
+        return metal
 
     def as_input(self, axial: np.ndarray) -> np.ndarray:
         """An array that is laid out as `hu` is, and is mostly zero, in the input's layout."""

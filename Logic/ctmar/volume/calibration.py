@@ -5,82 +5,77 @@ Values are taken as HU unless there is evidence against it, because a crop may h
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ctmar.errors import ClippedError, MarError, UnknownScaleError
-from ctmar.volume.checks import check_finite
+from ctmar.volume.histogram import Histogram, sample
+from ctmar.volume.mending import find_flaws
+from ctmar.volume.peaks import LEAST_FOR_PEAKS, air_and_tissue, is_offset
+from ctmar.volume.scale import AIR_TO_WATER_HU, SATURATED_HU, Scale
 
 Calibrate = bool | tuple[float, float]
 """True decides from the histogram, False takes the values as HU, and a pair gives those of air and soft tissue."""
 
-SATURATED_HU = 3071
 LEAST_METAL_HU = 2000  # A scale that ends lower cannot tell metal from teeth and cortical bone.
-_SAMPLE_SIZE = 200_000
-_LEAST_FOR_PEAKS = 4000
 _USUAL_OFFSETS = (1024, 2048, 32768)
+_PLATEAU_PIXELS = 12
 _ADVICE = "If it is CT, calibrate it with its values for air and soft tissue, or have them taken as HU."
 
+# What a scan in HU has.
+_UNDER_AIR, _AIR_OR_PADDING = -1500, -900
+_AIR, _LUNG, _DENSE_LUNG, _SOFT = (-1150, -950), (-950, -600), (-600, -250), (-250, 350)
+_WATERY, _SOFT_TISSUE = (-120, 40), (-150, 130)
+_LOWEST_FAT, _HIGHEST_MUSCLE, _HIGHEST_SOFT_TISSUE, _HIGHEST_CONTRAST = -200, 100, 250, 700
+_LOWEST_TISSUE = -450  # On a shifted scale. A lower peak is lung or foam.
+_DENSEST_BONE, _DARKEST_STREAK = 1800, -3500
+_PEAK_REACH, _AIR_NOISE = 150, 30
+_TISSUE_PLUS_1024 = (850, 1200)
 
-@dataclass(frozen=True)
-class Scale:
-    """How a scan's values relate to HU."""
-
-    water: float = 0.0
-    per_hu: float = 1.0
-    ceiling: float | None = None
-    """The value at which the scanner saturated, if it did."""
-
-    @property
-    def is_hu(self) -> bool:
-        return self.water == 0 and self.per_hu == 1
-
-    def to_hu(self, values: np.ndarray) -> np.ndarray:
-        """`values` themselves if they are in HU, and otherwise a copy in whole HU."""
-        if self.is_hu:
-            return values
-        hu = np.empty_like(values, np.int16)
-        outermost = int(np.abs(values.strides).argmax())  # Planes that are whole in memory convert fastest.
-        for plane, target in zip(np.moveaxis(values, outermost, 0), np.moveaxis(hu, outermost, 0)):
-            scaled = np.rint((plane.astype(np.float64) - self.water) / self.per_hu)
-            if self.ceiling is not None:
-                # Metal is known by its saturation, which an estimated scale may put a little too low.
-                np.maximum(scaled, SATURATED_HU, out=scaled, where=plane >= self.ceiling)
-            target[...] = scaled.clip(-32768, 32767)
-        return hu
+_LABEL_MAP_FLATNESS, _MOST_LABELS = 0.85, 512
+_LEAST_COUNT = 20  # Fewer voxels than this are no evidence.
+_ZERO_REACH, _TINY_RANGE = 4.5, 30
+_SOME, _FEW, _MANY, _MOST = 0.005, 0.03, 0.3, 0.6
+_LITTLE_WATER, _NARROW_AIR = 0.2, 0.15
 
 
-def find_scale(volume: np.ndarray, calibrate: Calibrate = True, finding_metal: bool = True) -> tuple[Scale, list[str]]:
-    """The scale of axial (slices, rows, columns), and what to tell the user of it."""
-    peaks = volume.max(axis=(1, 2))
-    highest = float(peaks.max())
-    check_finite(highest, float(volume.min()) if volume.dtype.kind == "f" else 0)
-    if isinstance(calibrate, bool | np.bool_):
-        scale = _estimate(volume, highest) if calibrate else Scale()
-    else:
+def find_scale(
+    volume: np.ndarray,
+    calibrate: Calibrate = True,
+    finding_metal: bool = True,
+    padding: tuple[float, float] | None = None,
+) -> tuple[Scale, list[str]]:
+    """The scale of axial (slices, rows, columns), and what to tell the user of it. `padding` is as declared."""
+    flaws, peaks = find_flaws(volume, padding)
+    highest = float(np.nanmax(peaks))
+    notes = ["Metal past 32,767 had wrapped round to negative values. It counts as metal."] * flaws.has_wrapped
+    scale = Scale()
+    if not isinstance(calibrate, bool | np.bool_):
         scale = _given(calibrate)
-    notes = []
+    elif calibrate:
+        scale, doubts = _estimate(*sample(volume, flaws.padding), highest, volume.dtype.itemsize)
+        notes += doubts
+    scale = replace(flaws, water=scale.water, per_hu=scale.per_hu)
     if not scale.is_hu:
+        air = scale.water - AIR_TO_WATER_HU * scale.per_hu
         notes.append(
-            f"The values are not HU. They were calibrated with air at {scale.water - 1000 * scale.per_hu:.6g} and "
-            f"soft tissue at {scale.water:.6g}, and the output keeps the input's scale."
+            f"The values are not HU. They were calibrated with air at {air:.6g} and soft tissue at {scale.water:.6g}, "
+            "and the output keeps the input's scale."
         )
     top_hu = (highest - scale.water) / scale.per_hu
-    if top_hu < SATURATED_HU and _is_plateau(volume[peaks.argmax()]):
+    if top_hu < SATURATED_HU and np.count_nonzero(volume[np.nanargmax(peaks)] == highest) >= _PLATEAU_PIXELS:
         if top_hu >= LEAST_METAL_HU:
             return (scale if scale.is_hu else replace(scale, ceiling=highest)), notes
-        clipped = f"The values are clipped at {top_hu:.0f} HU, too low to tell metal from bone."
-        remedy = "Give the unclipped scan, or say where the metal is with a mask or a threshold."
+        clipped = (
+            f"The values are clipped at {top_hu:.0f} HU, too low to tell metal from bone. "
+            "Give the unclipped scan, or say where the metal is with a mask or a threshold."
+        )
         if finding_metal and not scale.is_hu:
-            raise ClippedError(f"{clipped} {remedy}")
-        if finding_metal and top_hu > 100:
-            notes.append(f"{clipped} {remedy}")
+            raise ClippedError(clipped)
+        if finding_metal and top_hu > _SOFT_TISSUE[1]:
+            notes.append(clipped)
     return scale, notes
-
-
-def _is_plateau(plane: np.ndarray) -> bool:
-    return bool(np.count_nonzero(plane == plane.max()) >= 12)
 
 
 def _given(levels: tuple[float, float]) -> Scale:
@@ -88,128 +83,93 @@ def _given(levels: tuple[float, float]) -> Scale:
     if pair.shape != (2,) or pair.dtype.kind not in "iuf" or not (np.isfinite(pair).all() and pair[0] < pair[1]):
         raise MarError(f"The calibration {levels!r} is not usable. Give the value of air, then that of soft tissue.")
     air, tissue = map(float, pair)
-    return Scale(tissue, (tissue - air) / 1000)
+    return Scale(tissue, (tissue - air) / AIR_TO_WATER_HU)
 
 
-def _estimate(volume: np.ndarray, highest: float) -> Scale:
-    values, flat_share = _sample(volume)
-    if values[0] == highest:
-        return Scale()
-    if values[0] in (0, 1) and flat_share > 0.85 and len(np.unique(values)) <= 512 and (values % 1 == 0).all():
+def _estimate(histogram: Histogram, flatness: float, highest: float, itemsize: int) -> tuple[Scale, list[str]]:
+    if not len(histogram) or histogram.lowest == highest:
+        return Scale(), []
+    is_flat = flatness > _LABEL_MAP_FLATNESS and len(np.unique(histogram.values)) <= _MOST_LABELS
+    if is_flat and histogram.lowest in (0, 1) and histogram.is_whole:
         raise MarError("The image is made of flat regions, as a label map is. Give the CT scan that it was drawn on.")
-    values = _without_padding(values, -1500)
-    doubt = _doubt(values, highest)
-    if volume.dtype.itemsize == 1 or (doubt and values[0] >= 0 and highest <= 255 and (values % 1 == 0).all()):
+    histogram = histogram.without_padding(_UNDER_AIR)
+    objection = _objection(histogram, highest)
+    if itemsize == 1 or (objection and histogram.lowest >= 0 and highest < 2**8 and histogram.is_whole):
         raise MarError("The image has 8-bit values, as a windowed picture or a label map has. Give the original CT.")
-    levels = _air_and_tissue(_without_padding(values, -900), highest)
-    if levels is not None and (doubt or _rules_out_hu(values, *levels)):
-        air, tissue = levels
-        for offset in _USUAL_OFFSETS:
-            if _is_offset(air, tissue, offset):
-                return Scale(offset)
-        return _given(levels)
-    if doubt:
+    # A lone value near -1000 is padding on an offset scale, and on other scales is air without noise.
+    unpadded = histogram.without_padding(_AIR_OR_PADDING)
+    for candidate in (unpadded,) if objection or unpadded is histogram else (unpadded, histogram):
+        levels = air_and_tissue(candidate, highest)
+        if levels is not None and (objection or _rules_out_hu(candidate, *levels)):
+            offset = next((offset for offset in _USUAL_OFFSETS if is_offset(*levels, offset)), None)
+            return (Scale(offset) if offset else _given(levels)), []
+        if levels is not None and levels[0] > _LUNG[1]:
+            break
+    if objection:
         raise UnknownScaleError(
-            f"The values are not HU ({doubt}), and show no clear peaks of air and soft tissue. {_ADVICE}"
+            f"The values are not HU ({objection}), and show no clear peaks of air and soft tissue. {_ADVICE}"
         )
-    return Scale()
+    return Scale(), _doubts(histogram)
 
 
-def _sample(volume: np.ndarray) -> tuple[np.ndarray, float]:
-    """Sorted values from all over the volume, and the share of them that equal the next in their row."""
-    if volume.size <= _SAMPLE_SIZE:
-        return np.sort(volume.astype(np.float64), None), float((volume[..., 1:] == volume[..., :-1]).mean())
-    places = np.sort(np.random.default_rng(0).integers(volume.size, size=_SAMPLE_SIZE))
-    slices, rows, columns = np.unravel_index(places, volume.shape)
-    values = volume[slices, rows, columns]
-    # A background that is masked or clipped is flat in any scan.
-    inside = values > values.min()
-    flat = (values == volume[slices, rows, columns - 1])[inside]
-    return np.sort(values.astype(np.float64)), float(flat.mean()) if flat.size else 0.0
-
-
-def _share(values: np.ndarray, low: np.ndarray | float, high: np.ndarray | float) -> np.ndarray:
-    return (np.searchsorted(values, high, "right") - np.searchsorted(values, low)) / len(values)
-
-
-def _without_padding(values: np.ndarray, below: float) -> np.ndarray:
-    """Padding is one frequent value that stands alone. Air that is clipped has noise just above it."""
-    for value in np.unique(values[np.linspace(0, len(values) - 1, 100).astype(int)]):
-        same, near = _share(values, value, value), _share(values, value, value + 60)
-        if value <= below and 0.005 < same < 1 and near < 1.05 * same:
-            return values[values != value]
-    return values
-
-
-def _doubt(values: np.ndarray, highest: float) -> str | None:
+def _objection(histogram: Histogram, highest: float) -> str | None:
     """Why no part of a scan in HU would have these values, if there is a reason."""
-    low, quartile = np.quantile(values, (0.02, 0.25))
-    if values[0] >= 0 and _share(values, 0, 4.5) * len(values) >= 20:
+    share, lowest, low = histogram.share, histogram.lowest, histogram.quantile(_FEW)
+    least = _LEAST_COUNT / len(histogram)
+    if lowest >= 0 and share(0, _ZERO_REACH) >= least:
         return "they stop at zero, as in MR and PET"
-    if values[0] >= 0 and _share(values, 0, values[0]) > max(0.005, 20 / len(values)):
-        return f"they stop at {values[0]:.6g}, far above air"
-    if low > -200 and _share(values, -1, 1) > 0.3:
+    if lowest >= 0 and share(0, lowest) > max(_SOME, least):
+        return f"they stop at {lowest:.6g}, far above air"
+    if low > _LOWEST_FAT and histogram.near(0, 1) > _MANY:
         return "most lie at zero, as in MR and PET"
-    if highest - values[0] < 30 and (values % 1 != 0).any() and abs(low) < 30:
+    if highest - lowest < _TINY_RANGE and abs(low) < _TINY_RANGE and not histogram.is_whole:
         return "their range is tiny"
-    if len(values) >= _LEAST_FOR_PEAKS:
-        if _share(values, 850, 1200) > (0.3 if values[0] >= 0 else 0.6) and _share(values, -200, 250) < 0.03:
-            return "most lie near 1024"
-        only_dense = low > 250 and values[0] >= 0 and _share(values, LEAST_METAL_HU, highest - 1) > 0.25
-        if only_dense or low > 1800 or quartile < -3500:
-            return "most lie outside the range of tissues"
+    if len(histogram) < LEAST_FOR_PEAKS:
+        return None
+    if (
+        share(*_TISSUE_PLUS_1024) > (_MANY if lowest >= 0 else _MOST)
+        and share(_LOWEST_FAT, _HIGHEST_SOFT_TISSUE) < _FEW
+    ):
+        return "most lie near 1024"
+    only_dense = low > _HIGHEST_SOFT_TISSUE and lowest >= 0 and share(LEAST_METAL_HU, highest - 1) > _MANY
+    if only_dense or low > _DENSEST_BONE or share(high=_DARKEST_STREAK) > _MANY:
+        return "most lie outside the range of tissues"
     return None
 
 
-def _air_and_tissue(values: np.ndarray, highest: float) -> tuple[float, float] | None:
-    """Two narrow peaks with little between them, nothing below, and bone above."""
-    if len(values) < _LEAST_FOR_PEAKS:
-        return None
-    candidates = values[np.linspace(0.01 * len(values), 0.99 * len(values), 99).astype(int)]
-    air, tissue = (candidates[index] for index in np.triu_indices(len(candidates), 1))
-    span = tissue - air
-
-    def share(low_hu: float, high_hu: float) -> np.ndarray:
-        return _share(values, tissue + span * low_hu / 1000, tissue + span * high_hu / 1000)
-
-    in_air, in_tissue, between = share(-1150, -850), share(-200, 200), share(-650, -350)
-    clear = (
-        (span > 0)
-        & (span >= np.minimum(air / 2, 500))  # Fat and muscle are two peaks as well, but close ones.
-        & (in_air >= 0.03)
-        & (in_tissue >= 0.04)
-        & (in_tissue >= 0.55 * share(-600, 1e9))
-        & (between <= np.minimum(0.2 * in_tissue, 0.5 * in_air))
-        & (share(-1e9, -1300) <= 0.01)
-        & (highest >= tissue + 0.7 * span)
-        # In MR, fat or fluid outshines muscle over much of the body. In CT, only enamel and metal do.
-        & ((share(1500, 1e9) <= 0.06 * share(-600, 1e9)) | _is_offset(air, tissue, 1024))
-    )
-    if not clear.any():
-        return None
-    best = np.where(clear, share(-1050, -950) + share(-120, 120), -1).argmax()
-
-    def level(centre: float, quantile: float) -> float:
-        return float(np.quantile(values[np.abs(values - centre) <= 0.2 * span[best]], quantile))
-
-    # Foam and lung lie just above air, and fat lies just below water.
-    return level(air[best], 0.35), level(tissue[best], 0.55)
-
-
-def _is_offset(air: np.ndarray | float, tissue: np.ndarray | float, offset: float) -> np.ndarray:
-    return (np.abs(air - offset + 955) <= 105) & (np.abs(tissue - offset + 15) <= 125)
-
-
-def _rules_out_hu(values: np.ndarray, air: float, tissue: float) -> bool:
+def _rules_out_hu(histogram: Histogram, air: float, tissue: float) -> bool:
     """Whether two clear peaks are not also a pair of materials in HU."""
-    if air >= -1150 and tissue > LEAST_METAL_HU and values[0] < -200:  # The body, beside metal on an extended scale.
+    if air >= _AIR[0] and tissue > LEAST_METAL_HU and histogram.lowest < _LOWEST_FAT:  # The body, beside metal.
         return False
-    if -1150 <= air <= -600:  # Air or lung, beside soft tissue, contrast or dry bone.
-        shifted = 200 < tissue < 600 or -550 < tissue < -200
-        lacks_water = _share(values, -120, 80) < 0.12 * _share(values, tissue - 150, tissue + 150)
-        return bool(shifted and air < -950 and lacks_water)
-    if -600 < air < -250:  # Dense lung or a dark streak, unless it is as narrow and as common as air is.
-        return bool(values[0] > air - 150 and _share(values, air - 30, air + 30) > 0.15)
-    if -250 <= air <= 350:  # Soft tissue or marrow, beside dense bone.
-        return bool(_is_offset(air, tissue, 1024) or (air > 100 and values[0] >= 0))
+    is_air = histogram.near(air, _AIR_NOISE) > _NARROW_AIR and histogram.share(high=air - _PEAK_REACH) < _FEW
+    if _AIR[0] <= air <= _LUNG[1]:  # Air or lung, beside soft tissue, contrast or dry bone.
+        is_shifted = _LOWEST_TISSUE < tissue < _SOFT_TISSUE[0] or _SOFT_TISSUE[1] < tissue < _HIGHEST_CONTRAST
+        # Lung can be as narrow as air, but the heart and vessels beside it are seldom so bright throughout.
+        is_not_lung = air < _AIR[1] or (is_air and not 0 < tissue < _HIGHEST_SOFT_TISSUE)
+        return bool(is_shifted and is_not_lung and _lacks_water(histogram, tissue))
+    if _DENSE_LUNG[0] < air < _DENSE_LUNG[1]:  # Dense lung or a dark streak, unless it is as narrow as air is.
+        return bool(is_air)
+    if _SOFT[0] <= air <= _SOFT[1]:  # Soft tissue or marrow, beside dense bone.
+        is_lowest = is_air or histogram.lowest >= 0
+        return bool(is_offset(air, tissue, 1024) or (air > _HIGHEST_MUSCLE and is_lowest))
     return True
+
+
+def _lacks_water(histogram: Histogram, tissue: float) -> bool:
+    return bool(histogram.share(*_WATERY) < _LITTLE_WATER * histogram.near(tissue, _PEAK_REACH))
+
+
+def _doubts(histogram: Histogram) -> list[str]:
+    """A note for values that could be HU, as those of dry bone or a resin phantom are, but are not a patient's."""
+    solid = histogram.within(_DENSE_LUNG[0])
+    if len(solid) < LEAST_FOR_PEAKS:
+        return []
+    candidates = solid.quantile(np.linspace(0.01, 0.99, 99))
+    centre = candidates[solid.near(candidates, _PEAK_REACH).argmax()]
+    bulk = float(solid.within(centre - _PEAK_REACH, centre + _PEAK_REACH).quantile(0.5))
+    if _SOFT_TISSUE[0] <= bulk <= _SOFT_TISSUE[1] or bulk < _DENSE_LUNG[0] + 2 * _PEAK_REACH:  # The tail of air.
+        return []
+    return [
+        f"The values were taken as HU, but most tissue lies near {bulk:.0f}, not near 0. "
+        "If they are on another scale, calibrate them with their values for air and soft tissue."
+    ]

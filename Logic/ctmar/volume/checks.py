@@ -12,7 +12,8 @@ from ctmar.errors import MarError
 MOST_VOXELS = 2**32
 MOST_SLICE_PIXELS = 4096**2
 OUT_OF_MEMORY = "There is not enough memory for this scan. Close other programs, or crop it around the metal."
-_COLOUR_CHANNELS = 4
+NOT_FINITE = "The scan holds infinite values, or nothing but NaN. Replace them, for example with -1024 HU for air."
+COLOUR_CHANNELS = 4
 
 
 def check_size(shape: Sequence[int]) -> None:
@@ -28,7 +29,13 @@ def one_volume(size: Sequence[int]) -> tuple[int, ...]:
     """An image's size, columns first, without the further axes of length one that some writers add."""
     if len(size) < 2 or math.prod(size[3:]) != 1:
         raise MarError(f"The image has {len(size)} dimensions. Save one volume of it and give that.")
+    check_size(size[2::-1])
     return tuple(size[:3])
+
+
+def check_channels(count: int) -> None:
+    if count > 1:
+        raise MarError("The image has several values per voxel, as colour and 4D data do. Give one CT volume.")
 
 
 def check_array(array: np.ndarray) -> None:
@@ -45,7 +52,7 @@ def check_array(array: np.ndarray) -> None:
 
 def check_planes(rows: int, columns: int) -> None:
     """The size of an axial slice."""
-    if min(rows, columns) <= _COLOUR_CHANNELS:
+    if min(rows, columns) <= COLOUR_CHANNELS:
         raise MarError(
             f"The axial slices are only {rows}×{columns} pixels, as in a colour picture or a sagittal or coronal "
             "slice. Give whole axial slices of a CT scan."
@@ -64,4 +71,4 @@ def checked_spacing(spacing: Sequence[float], dimensions: int) -> tuple[float, .
 
 def check_finite(*values: float) -> None:
     if not np.isfinite(values).all():
-        raise MarError("The scan holds NaN or infinite values. Replace them, for example with -1024 HU for air.")
+        raise MarError(NOT_FINITE)

@@ -6,20 +6,39 @@ import numpy as np
 
 Box = tuple[slice, slice]
 
+HIGHEST_PADDING_HU = -1000
+_LOWEST_AIR_HU, _UNDER_AIR_HU, _DEEP_PADDING_HU = -1024, -1100, -1400
 _LEAST_PIXELS = 8
 _MARGIN = 16
 _SIZE_STEP = 32  # Few distinct sizes, so that a GPU can batch slices.
 
 
 def find_padding(hu: np.ndarray) -> np.ndarray:
-    """The constant that a scanner writes outside its field of view."""
-    value = hu[[0, 0, -1, -1], [0, -1, 0, -1]].min()
-    if value > -1000:
+    """The constant that a scanner writes outside its field of view, also after resampling has blurred it."""
+    value = corners(hu).min()
+    if value > HIGHEST_PADDING_HU:
         return np.zeros(hu.shape, bool)
-    image = hu != value
-    beside, beyond = _outside_span(image), _outside_span(image.T).T
     # Dark streaks saturate at the same value as padding of -1024 HU, but lie between other pixels.
-    return beside | beyond if value < -1024 else beside & beyond
+    if value >= _LOWEST_AIR_HU:
+        padding = _outside_span(hu != value) & _outside_span((hu != value).T).T
+    else:
+        padding = outside_field(hu == value)
+    # What is left far below air must be at least a rim round the field, or it is only the ends of dark streaks.
+    rim = sum(hu.shape) // 2
+    if np.count_nonzero((hu < _DEEP_PADDING_HU) & ~padding) > rim:
+        outside = outside_field(hu <= _LOWEST_AIR_HU)
+        if np.count_nonzero(outside & (hu < _DEEP_PADDING_HU) & ~padding) > rim:
+            padding |= outside & (hu < _UNDER_AIR_HU)
+    return padding
+
+
+def corners(hu: np.ndarray) -> np.ndarray:
+    return hu[..., [0, 0, -1, -1], [0, -1, 0, -1]]
+
+
+def outside_field(marked: np.ndarray) -> np.ndarray:
+    """The marked pixels that a run of marked ones joins to the slice's edge, along their row or column."""
+    return _outside_span(~marked) | _outside_span(~marked.T).T
 
 
 def _outside_span(mask: np.ndarray) -> np.ndarray:

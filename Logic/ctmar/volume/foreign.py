@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ctmar.errors import MarError
-from ctmar.volume.checks import check_size, one_volume
-from ctmar.volume.orientation import SWAP_RAS_LPS, Placed
+from ctmar.volume.checks import check_channels, one_volume
+from ctmar.volume.orientation import SWAP_RAS_LPS, Placed, affine_of_columns_first
 
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and microns.
 
@@ -25,9 +25,9 @@ def unpack(image: Any) -> Placed | None:
     if isinstance(image, str | os.PathLike):
         raise MarError("That is a path, not a scan. Pass read_scan(path), from ctmar.files.")
     if _is(image, "SimpleITK", "Image"):
-        return from_itk(image)
+        return _from_itk(image)
     if _is(image, "nibabel.spatialimages", "SpatialImage"):
-        return from_nibabel(image)
+        return _from_nibabel(image)
     return image if isinstance(image, Placed) else None
 
 
@@ -47,35 +47,24 @@ def repack(voxels: np.ndarray, like: Any) -> Any:
     return replace(like, voxels=voxels) if isinstance(like, Placed) else voxels
 
 
-def from_itk(image: Any) -> Placed:
-    if image.GetNumberOfComponentsPerPixel() > 1:
-        raise MarError("The image has several values per voxel, as colour and 4D data do. Give one CT volume.")
-    shape = one_volume(image.GetSize())[::-1]
-    return Placed(sys.modules["SimpleITK"].GetArrayFromImage(image).reshape(shape), itk_affine(image))
+def _from_itk(image: Any) -> Placed:
+    check_channels(image.GetNumberOfComponentsPerPixel())
+    voxels = sys.modules["SimpleITK"].GetArrayFromImage(image).reshape(one_volume(image.GetSize())[::-1])
+    steps = np.reshape(image.GetDirection(), (image.GetDimension(), -1)) * image.GetSpacing()
+    return Placed(voxels, affine_of_columns_first(steps.T, np.array(image.GetOrigin())))
 
 
-def itk_affine(image: Any) -> np.ndarray:
-    """Of an ITK image or reader, whose axes count from the columns."""
-    dimensions = len(image.GetSpacing())
-    count, affine = min(dimensions, 3), np.eye(4)
-    affine[:count, :count] = (np.reshape(image.GetDirection(), (dimensions, -1)) * image.GetSpacing())[:count, :count]
-    affine[:count, 3] = image.GetOrigin()[:count]
-    return affine[:, (2, 1, 0, 3)]
-
-
-def from_nibabel(image: Any) -> Placed:
+def _from_nibabel(image: Any) -> Placed:
     shape = one_volume(image.shape)
-    check_size(shape)
     voxels = np.asanyarray(image.dataobj).reshape(shape)
     # A mapped file would change under the result when the user saves over it.
     voxels = np.array(voxels) if isinstance(voxels, np.memmap) else voxels
-    affine = nibabel_affine(image)
+    affine = nifti_to_lps(image.header.get_best_affine() if image.affine is None else image.affine, image.header)
     return Placed(voxels, affine[:, (2, 0, 1, 3)] if len(shape) == 2 else affine)
 
 
-def nibabel_affine(image: Any) -> np.ndarray:
-    """From (i, j, k) to mm in LPS."""
-    affine = SWAP_RAS_LPS @ (image.header.get_best_affine() if image.affine is None else image.affine)
-    if "xyzt_units" in image.header:
-        affine[:3] *= _MM_PER_UNIT.get(int(image.header["xyzt_units"]) % 8, 1.0)
+def nifti_to_lps(ras: np.ndarray, header: Any) -> np.ndarray:
+    """One of nibabel's affines, in mm and LPS."""
+    affine = SWAP_RAS_LPS @ ras
+    affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0) if "xyzt_units" in header else 1.0
     return affine

@@ -19,6 +19,8 @@ AXIAL = np.eye(3)[::-1]
 SWAP_RAS_LPS = np.diag([-1.0, -1.0, 1.0, 1.0])
 SAME_VOXEL = 0.05
 """Places that are closer than this share of a voxel are the same, since headers round their positions."""
+MOST_SKEW = 0.01
+"""Directions that were rounded to two decimals still count as at right angles."""
 
 
 def affine_of(spacing: ArrayLike, direction: ArrayLike | None = None, origin: ArrayLike = (0, 0, 0)) -> np.ndarray:
@@ -28,6 +30,22 @@ def affine_of(spacing: ArrayLike, direction: ArrayLike | None = None, origin: Ar
     affine = np.eye(4)
     affine[:3] = np.c_[_unit_columns(direction) * spacing, origin]
     return affine
+
+
+def affine_of_columns_first(steps: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """From a header that lists the step in LPS along each of its axes, columns first, in two or more dimensions."""
+    rows, start = np.zeros((3, 3)), np.zeros(3)
+    rows[: len(steps), : steps.shape[1]], start[: len(origin)] = steps[:3, :3], origin[:3]
+    if len(steps) == 2:
+        normal = np.cross(*rows[:2])
+        rows[2] = normal / (np.linalg.norm(normal) or 1)
+    return affine_of(np.linalg.norm(rows, axis=1)[::-1], rows[::-1].T, start)
+
+
+def skew(affine: np.ndarray) -> float:
+    """The cosine of the angle between a slice's rows and columns."""
+    _, down, across = direction_of(affine).T
+    return float(abs(down @ across))
 
 
 def spacing_of(affine: np.ndarray) -> tuple[float, ...]:

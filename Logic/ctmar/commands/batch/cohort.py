@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ctmar.files.dicom_series import find_series, grouped, labelled, read_headers, walk
+from ctmar.files.dicom_series import find_series, labelled, read_headers, walk
+from ctmar.files.dicom_stacks import grouped
 from ctmar.files.images import SUFFIXES, suffix_of
 from ctmar.files.job import Job
 
