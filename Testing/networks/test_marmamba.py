@@ -99,7 +99,7 @@ def test_threads_do_not_change_the_result():
                 results.append(network(x))
     finally:
         torch.set_num_threads(threads)
-    assert torch.allclose(*results, atol=1e-5)
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize(

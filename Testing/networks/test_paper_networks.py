@@ -62,9 +62,7 @@ def test_each_recipe_trains_exports_and_corrects(cases, tmp_path, name):
 
 
 def test_networks_that_do_not_ship_are_not_loaded_at_start_up():
-    script = (
-        "import sys; from ctmar import weights; [weights.load(weights.shipped(m)) for m in ('graphmar', 'marmamba')]"
-    )
+    script = "import sys, ctmar.networks.weights as w; [w.load(w.shipped(m)) for m in ('graphmar', 'marmamba')]"
     loaded = subprocess.check_output([sys.executable, "-c", script + "; print(*sys.modules)"], text=True).split()
     assert "ctmar.networks.unet" in loaded
     assert not {"fbpconvnet", "frednet", "proct", "dudonet", "transformers"} & {name.split(".")[-1] for name in loaded}

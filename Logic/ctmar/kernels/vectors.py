@@ -176,6 +176,11 @@ def as_matrix(typing, array, index, height, width):
 
 
 @intrinsic
+def load_one(typing, array, index):
+    return array.dtype(array, index), lambda context, builder, *call: builder.load(_address(context, builder, *call))
+
+
+@intrinsic
 def store_one(typing, array, index, value):
     def generate(context, builder, signature, arguments):
         builder.store(arguments[2], _address(context, builder, signature, arguments))
@@ -277,6 +282,11 @@ def root(typing, value):
 def evens(typing, value):
     """Each even lane twice."""
     return vector(value), _elementwise(lambda builder, x: _shuffle(builder, x, (lane & ~1 for lane in range(LANES))))
+
+
+@intrinsic
+def reverse(typing, value):
+    return vector(value), _elementwise(lambda builder, x: _shuffle(builder, x, reversed(range(LANES))))
 
 
 @intrinsic

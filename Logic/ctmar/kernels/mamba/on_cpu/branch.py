@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ctmar.kernels.cpu import kernel
+from ctmar.kernels.mamba.on_cpu.routes import gather, scatter
 from ctmar.kernels.mamba.on_cpu.tiles import (
     TILE,
     Affine,
@@ -18,7 +19,6 @@ from ctmar.kernels.mamba.on_cpu.tiles import (
     normalise_gradient,
     put,
     tile,
-    whole_vectors,
 )
 from ctmar.kernels.matrices import add_product, multiply
 from ctmar.kernels.scan.chunks import CHUNK, Steps, advance, retreat, workspace
@@ -34,7 +34,6 @@ from ctmar.kernels.vectors import (
     softplus,
     spread,
     store,
-    store_one,
     times_sigmoid,
     times_silu_slope,
     total,
@@ -54,13 +53,6 @@ class Branch(NamedTuple):
     skip: np.ndarray
     out_proj: np.ndarray
     norm: Affine
-
-
-class Route(NamedTuple):
-    """Where a branch's channels and steps lie in the image."""
-
-    channels: np.ndarray
-    pixels: np.ndarray
 
 
 class Trail(NamedTuple):
@@ -115,28 +107,6 @@ def _prepared(weights):
 
 
 @routine
-def _gather(rows, image, route, start):
-    """Fetch a tile along the route, with the steps that the convolution looks back on, and return its length."""
-    count = min(TILE, len(route.pixels) - start)
-    for c in range(len(rows)):
-        row, source = rows[c], image[route.channels[c]]
-        store(row, (whole_vectors(count) - LANES,), 0.0)
-        for t in range(count):
-            row[np.uintp(t)] = source[route.pixels[np.uintp(start + t)]]
-        for t in range(1 - _TAPS, 0):
-            store_one(row, (t,), source[route.pixels[start + t]] if start else np.float32(0))
-    return whole_vectors(count)
-
-
-@routine
-def _scatter(image, route, start, rows):
-    for c in range(len(rows)):
-        row, target = rows[c], image[route.channels[c]]
-        for t in range(min(TILE, len(route.pixels) - start)):
-            target[route.pixels[np.uintp(start + t)]] = row[np.uintp(t)]
-
-
-@routine
 def _before_scan(values, weights, to_bc, length):
     conv, steps, inner = weights.conv, values.steps, len(weights.skip)
     multiply(values.projected, weights.in_proj, values.x, length, -LANES)
@@ -146,6 +116,8 @@ def _before_scan(values, weights, to_bc, length):
             for tap in range(_TAPS):
                 convolved += spread(conv.weight, (e, tap)) * load(values.projected, (e, t + tap + 1 - _TAPS))
             store(values.convolved, (e, t), convolved)
+        for t in range(0, length, LANES):
+            convolved = load(values.convolved, (e, t))
             store(values.u, (e, t), times_sigmoid(convolved, convolved))
     multiply(values.selection, weights.x_proj[: -2 * LANES], values.u, length)
     fill(values.raw_delta, weights.dt_proj.bias, length)
@@ -182,7 +154,7 @@ def run_branch(out, image, route, weights, trail):
     values, to_bc = _prepared(weights)
     state, work = zeros(len(weights.skip), np.intp(LANES)), workspace()
     for start in range(0, image.shape[1], TILE):
-        length = _gather(values.x, image, route, start)
+        length = gather(values.x, image, route, start, np.intp(_TAPS - 1))
         _before_scan(values, weights, to_bc, length)
         advance(values.steps, length, state, trail.states[start // CHUNK if trail.y.size else 0 :], work)
         if trail.y.size:
@@ -191,7 +163,7 @@ def run_branch(out, image, route, weights, trail):
         for c in range(len(values.out)):
             for t in range(0, length, LANES):
                 store(values.out, (c, t), gelu(load(values.out, (c, t))))
-        _scatter(out, route, start, values.out)
+        scatter(out, route, start, values.out)
 
 
 @routine
@@ -262,12 +234,12 @@ def branch_gradient(d_image, d_out, image, route, weights, d_weights, trail):
     values, to_bc = _prepared(weights)
     d, d_state, work = _values(weights), zeros(len(weights.skip), np.intp(LANES)), workspace()
     for start in range((image.shape[1] - 1) // TILE * TILE, -1, -TILE):
-        length = _gather(values.x, image, route, start)
+        length = gather(values.x, image, route, start, np.intp(_TAPS - 1))
         _before_scan(values, weights, to_bc, length)
         fetch(values.steps.y, trail.y, start)
         _after_scan(values, weights, length)
 
-        _gather(d.out, d_out, route, start)
+        gather(d.out, d_out, route, start, np.intp(0))
         _after_scan_gradient(d, values, weights, d_weights, length)
         for t in range(length):
             store(d.steps.bc, (t, 0), 0.0)
@@ -277,7 +249,7 @@ def branch_gradient(d_image, d_out, image, route, weights, d_weights, trail):
         _convolution_gradient(d, values, weights.conv, d_weights.conv, length)
         add_outer(d_weights.in_proj, d.projected, values.x, length)
         multiply(d.x, weights.in_proj.T, d.projected, length)
-        _scatter(d_image, route, start, d.x)
+        scatter(d_image, route, start, d.x)
     for e in range(len(d_state)):
         d_log_rates = load(d.steps.rates, (e, 0)) * load(values.steps.rates, (e, 0))
         store(d_weights.log_rates, (e, 0), load(d_weights.log_rates, (e, 0)) + d_log_rates)

@@ -11,7 +11,21 @@ from typing import NamedTuple
 import numpy as np
 
 from ctmar.kernels.scan.chunks import CHUNK
-from ctmar.kernels.vectors import LANES, allocating, full, inlined, load, root, routine, spread, store, total, zeros
+from ctmar.kernels.vectors import (
+    LANES,
+    allocating,
+    full,
+    inlined,
+    load,
+    load_one,
+    root,
+    routine,
+    spread,
+    store,
+    store_one,
+    total,
+    zeros,
+)
 
 TILE = 4 * CHUNK
 STRIDE = TILE + LANES
@@ -39,16 +53,16 @@ def tiles_in(pixels):
     return (pixels + TILE - 1) // TILE
 
 
-@routine
+@inlined
 def copy_row(target, to, source, start, count):
     """Copy `count` values between rows, touching none beyond them."""
-    for x in range(0, count - LANES + 1, LANES):
+    for x in range(0, count - LANES, LANES):
         store(target, (to + x,), load(source, (start + x,)))
     if count >= LANES:
         store(target, (to + count - LANES,), load(source, (start + count - LANES,)))
     else:
         for x in range(count):
-            target[to + x] = source[start + x]
+            store_one(target, (to + x,), load_one(source, (start + x,)))
 
 
 @routine
@@ -89,19 +103,12 @@ def add_outer(d_matrix, d_out, rows, length):
                 left, right = load(rows, (k, x)), load(rows, (j, x))
                 a, b, c, d = a + upper * left, b + upper * right, c + lower * left, d + lower * right
             # At an odd edge two places are the same, and get the same value twice.
-            new = (
-                at(d_matrix, m, k) + total(a),
-                at(d_matrix, m, j) + total(b),
-                at(d_matrix, n, k) + total(c),
-                at(d_matrix, n, j) + total(d),
-            )
-            um, un, uk, uj = np.uintp(m), np.uintp(n), np.uintp(k), np.uintp(j)
-            d_matrix[um, uk], d_matrix[um, uj], d_matrix[un, uk], d_matrix[un, uj] = new
-
-
-@inlined
-def at(matrix, row, column):
-    return matrix[np.uintp(row), np.uintp(column)]
+            first, second = load_one(d_matrix, (m, k)) + total(a), load_one(d_matrix, (m, j)) + total(b)
+            third, fourth = load_one(d_matrix, (n, k)) + total(c), load_one(d_matrix, (n, j)) + total(d)
+            store_one(d_matrix, (m, k), first)
+            store_one(d_matrix, (m, j), second)
+            store_one(d_matrix, (n, k), third)
+            store_one(d_matrix, (n, j), fourth)
 
 
 @routine
