@@ -17,7 +17,10 @@ from SlicerMARLib.Translation import tr as _  # noqa: E402
 class GraphMARModule(ScriptedLoadableModule):
     def __init__(self, parent: Any) -> None:
         super().__init__(parent)
-        summary = _("Reduces metal artifacts in CT with a network that follows the streaks between implants.")
+        summary = _(
+            "Removes the streaks and dark bands that implants cause in CT. Start with this one: it is usually the more "
+            "accurate of the two, above all between several implants, such as two hips or pairs of screws."
+        )
         ModuleParts.describeModule(parent, "GraphMAR", summary)
         ModuleParts.registerSample(str(Path(__file__).parent / "Resources/Icons/GraphMARModule.png"))
 

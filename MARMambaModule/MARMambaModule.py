@@ -17,7 +17,10 @@ from SlicerMARLib.Translation import tr as _  # noqa: E402
 class MARMambaModule(ScriptedLoadableModule):
     def __init__(self, parent: Any) -> None:
         super().__init__(parent)
-        summary = _("Reduces metal artifacts in CT with a small network that scans the slice in several directions.")
+        summary = _(
+            "Removes the streaks and dark bands that implants cause in CT. Start with GraphMAR, which is usually more "
+            "accurate, and choose this one for a second opinion: where the two differ, trust neither."
+        )
         ModuleParts.describeModule(parent, "MARMamba", summary)
 
 

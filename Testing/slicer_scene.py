@@ -27,6 +27,7 @@ def open_scene(cache_folder):
         "Colors": slicer.vtkSlicerColorLogic(),
         "Volumes": slicer.vtkSlicerVolumesLogic(),
         "Segmentations": slicer.vtkSlicerSegmentationsModuleLogic(),
+        "Sequences": slicer.vtkSlicerSequencesLogic(),
     }
     for name, logic in logics.items():
         logic.SetMRMLApplicationLogic(application)
@@ -35,7 +36,8 @@ def open_scene(cache_folder):
     logics["Colors"].AddDefaultColorNodes()
     slicer.vtkMRMLSliceNode.AddDefaultSliceOrientationPresets(scene)
     layout = scene.AddNode(slicer.vtkMRMLLayoutNode())
-    layout.AddLayoutDescription(layout.SlicerLayoutSideBySideView, "<layout/>")
+    for arrangement in ("SideBySide", "Conventional", "FourUp"):
+        layout.AddLayoutDescription(getattr(layout, f"SlicerLayout{arrangement}View"), "<layout/>")
     views = vtk.vtkCollection()
     for name, orientation in VIEWS.items():
         view = logics[name] = slicer.vtkMRMLSliceLogic()
@@ -74,6 +76,15 @@ def add_phantom(phantom, name="CT"):
     matrix = np.array([[-cos, sin, 0, 190], [-sin, -cos, 0, 170], [0, 0, 1, -35], [0, 0, 0, 1]])
     matrix[:3, :3] *= phantom.spacing[::-1]
     return slicer.util.addVolumeFromArray(phantom.corrupted, matrix, name)
+
+
+def add_sequence(frames):
+    """Move volumes out of the scene, into a sequence."""
+    sequence = slicer.mrmlScene.AddNewNodeByClass("vtkMRMLSequenceNode", "4D")
+    for number, frame in enumerate(frames):
+        sequence.SetDataNodeAtValue(frame, str(10 * number))
+        slicer.mrmlScene.RemoveNode(frame)
+    return sequence
 
 
 def segment_voxels(segmentation, identifier, volume):

@@ -7,6 +7,7 @@ from typing import Any
 import slicer
 
 from SlicerMARLib.MARLogic import GraphMARLogic, MARLogic
+from SlicerMARLib.Nodes.OutputNodes import watchResults
 from SlicerMARLib.Translation import tr as _
 from SlicerMARLib.Translation import translate
 
@@ -26,7 +27,16 @@ def describeModule(parent: Any, title: str, summary: str) -> None:
     parent.title = title
     parent.categories = [translate("qSlicerAbstractCoreModule", "Filtering")]
     parent.contributors = ["The MetalArtifactReduction contributors"]
-    parent.helpText = summary + " " + _("Choose a CT volume and press Apply. Research software, not a medical device.")
+    steps = _(
+        "Choose a CT volume and press Apply. To compare, run the other network from Method, under Advanced. "
+        "Research software, not a medical device."
+    )
+    parent.helpText = f"<p>{summary}</p><p>{steps}</p>"
+    parent.acknowledgementText = _(
+        "The networks follow the GraphMAR and MARMamba papers. This is an independent implementation with its own "
+        "weights. The model card credits the scans that they were trained on."
+    )
+    slicer.app.connect("startupCompleted()", lambda: watchResults(slicer.mrmlScene))
 
 
 def registerSample(thumbnail: str) -> None:
@@ -60,6 +70,8 @@ class MARWidget(ScriptedLoadableModuleWidget):
         super().setup()
         self.logic = self.logicClass()
         self.panel = Panel(self.layout, self.logic, self.moduleName)
+        if self.parent.isEntered:  # After Reload, Slicer does not call enter().
+            self.enter()
 
     def enter(self) -> None:
         self.panel.enter()

@@ -26,9 +26,9 @@ def settle(panel: Any) -> None:
 
 def clickThroughTutorial(test: unittest.TestCase, moduleName: str) -> None:
     """Adds the phantom and its results to the scene, and resets the module's settings."""
-    from ctmar.commands.demo import error_hu
     from ctmar.phantom import make_phantom
 
+    slicer.util.selectModule(moduleName)
     panel = slicer.util.getModuleWidget(moduleName).panel
     form, voxels = panel.form, slicer.util.arrayFromVolume
 
@@ -38,20 +38,22 @@ def clickThroughTutorial(test: unittest.TestCase, moduleName: str) -> None:
         settle(panel)
 
     panel.settings.reset()
-    panel.enter()
     press(form.sampleButton)
-    test.assertGreater(panel.metal.sliceCount, 0)
     press(form.applyButton)
     outputs, phantom = panel.results.outputs, make_phantom()
     test.assertIsNotNone(outputs, form.statusLabel.text)
     test.assertEqual(outputs.record["method"], panel.logic.method)
-    test.assertLess(error_hu(phantom, voxels(outputs.corrected)), error_hu(phantom, voxels(outputs.input)))
+    test.assertGreater(panel.metal.found.sliceCount, 0)
+    errors = [
+        np.abs(voxels(node) - phantom.clean)[~phantom.metal].mean() for node in (outputs.corrected, outputs.input)
+    ]
+    test.assertLess(*errors)
 
     press(form.segmentButton)
-    test.assertEqual(list(outputs.part("Segmentation").GetSegmentation().GetSegmentIDs()), ["Metal", "Bone"])
+    test.assertEqual(list(outputs.segmentation.GetSegmentation().GetSegmentIDs()), ["Metal", "Bone"])
 
-    form.controls["attentionThreshold"].value = 1
     form.controls["tau"].value = 0
+    form.controls["attentionThreshold"].value = 1
     settle(panel)
     np.testing.assert_array_equal(voxels(outputs.corrected), voxels(outputs.input))
     form.controls["attentionThreshold"].value = 0.5

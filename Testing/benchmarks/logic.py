@@ -1,7 +1,7 @@
-"""Time the Slicer Logic and the panel's sliders: python Testing/benchmarks/logic.py [--slices 300] [--metal-slices 8]
+"""Time the panel on a large scan: python Testing/benchmarks/logic.py [--slices 1000] [--metal-slices 8]
 
-The volumes are 512×512 stacks of the built-in phantom. The slider is timed with metal in every slice, from the move
-until three orthogonal views have been rendered again.
+It also runs in desktop Slicer, after --python-script. The scan is a 512×512 stack of the built-in phantom. A pause is
+the longest that the window did not respond, by the clock and by the CPU time of its thread.
 """
 
 import argparse
@@ -16,92 +16,62 @@ import slicer.util
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import ctmar
 from ctmar.phantom import make_phantom
-from desktop import open_desktop
-from slicer_scene import VIEWS, open_scene, render
-from SlicerMARLib import GraphMARLogic, MARMambaLogic
-from SlicerMARLib.SelfTest import settle
 
 
-def timed(title, work):
-    started = time.perf_counter()
-    result = work()
-    print(f"{title:<62}{time.perf_counter() - started:8.3f} s", flush=True)
-    return result
+def timed(title, panel, action):
+    def clocks():
+        return np.array([time.perf_counter(), time.thread_time()])
 
-
-def longest_pause(panel):
-    """Keep the window running until the panel is idle. The result is the longest that it did not respond."""
-    longest = 0.0
+    started = clocks()
+    action()
+    pause = clocks() - started
     while panel.busy:
-        started = time.perf_counter()
+        before = clocks()
         slicer.app.processEvents()
-        longest = max(longest, time.perf_counter() - started)
+        pause = np.maximum(pause, clocks() - before)
         time.sleep(0.002)
-    return longest
-
-
-def time_logic(phantom, slices, metal_slices):
-    voxels = phantom.corrupted[[3] * metal_slices + [2] * (slices - metal_slices)]
-    spacing = (1.0, *phantom.spacing[1:])
-    volume = slicer.util.addVolumeFromArray(voxels, np.diag([-spacing[2], -spacing[1], 1, 1]))
-    print(f"{slices} slices, {metal_slices} with metal")
-    timed("Find metal, starting the worker", lambda: GraphMARLogic().findMetal(volume))
-    for logic in (GraphMARLogic(), MARMambaLogic()):
-        name = logic.method
-        timed(f"{name}: first preview", lambda logic=logic: logic.process(volume, onlySlice=0)).remove()
-        timed(f"{name}: warm preview", lambda logic=logic: logic.process(volume, onlySlice=1)).remove()
-        nodes = timed(f"{name}: process", lambda logic=logic: logic.process(volume))
-        ctmar.correct(voxels[:1], spacing, name)
-        timed(f"{name}: ctmar.correct, for comparison", lambda name=name: ctmar.correct(voxels, spacing, name))
-    timed("Segment", lambda: logic.segment(nodes))
-    slicer.mrmlScene.Clear()
-
-
-def time_panel(phantom, slices, desktop):
-    pixel = phantom.spacing[1]
-    slicer.util.addVolumeFromArray(phantom.corrupted[[3] * slices], np.diag([-pixel, -pixel, 1, 1]))
-    widget = desktop.widget("GraphMARModule")
-    panel, controls = widget.panel, widget.panel.form.controls
-    views = [desktop.logics[name] for name in VIEWS]
-    print(f"{slices} slices, all with metal")
-    widget.enter()
-    controls["method"].currentIndex = controls["method"].findData("li")
-    timed("Show the metal", lambda: settle(panel))
-    panel.form.applyButton.click()
-    pause = timed("Apply with LI", lambda: longest_pause(panel))
-    print(f"{'  longest pause of the window':<62}{pause:8.3f} s")
-    for view, orientation in zip(views, VIEWS.values()):
-        view.GetSliceNode().SetOrientation(orientation)
-        view.ResizeSliceNode(800, 800)
-        view.FitSliceToAll()
-
-    def move(name, value):
-        started = time.perf_counter()
-        controls[name].value = value
-        for view in views:
-            render(view)
-        return time.perf_counter() - started
-
-    for index, title in enumerate(("Slider", "Slider in the difference view")):
-        controls["view"].currentIndex = index
-        moves = [move(name, value) for value in (0.2, 0.4, 0.6, 0.8, 0.9) for name in ("tau", "attentionThreshold")]
-        print(f"{title + ': median of 10 moves':<62}{np.median(moves):8.3f} s, slowest {max(moves):.3f} s")
-        pause = timed("  until unseen slices have followed", lambda: longest_pause(panel))
-        print(f"{'  longest pause of the window':<62}{pause:8.3f} s")
+    assert not panel.form.statusLabel.styleSheet, panel.form.statusLabel.text
+    print(f"{title:<28}{(clocks() - started)[0]:8.2f} s, pause {pause[0]:5.2f} s ({pause[1]:.2f} s of CPU)", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--slices", type=int, default=300)
+    parser.add_argument("--slices", type=int, default=1000)
     parser.add_argument("--metal-slices", type=int, default=8)
     arguments = parser.parse_args()
-    phantom = make_phantom(size=512)
-    with tempfile.TemporaryDirectory() as cache, open_scene(cache) as (_, logics), open_desktop(logics) as desktop:
-        time_logic(phantom, arguments.slices, arguments.metal_slices)
-        time_panel(phantom, arguments.slices, desktop)
+    phantom, others = make_phantom(size=512), arguments.slices - arguments.metal_slices
+    voxels = phantom.corrupted[[2] * (others // 2) + [3] * arguments.metal_slices + [2] * (others - others // 2)]
+    volume = slicer.util.addVolumeFromArray(voxels, np.diag([-phantom.spacing[2], -phantom.spacing[1], 1, 1]))
+    panel = slicer.util.getModuleWidget("GraphMARModule").panel
+    form, logic = panel.form, panel.logic
+    print(f"{arguments.slices} slices, {arguments.metal_slices} with metal")
+    timed("Show the metal", panel, lambda: slicer.util.selectModule("GraphMARModule"))
+    assert panel.settings["input"] is volume
+    for title, action in (
+        ("First preview", form.previewButton.click),
+        ("Warm preview", form.previewButton.click),
+        ("Apply", form.applyButton.click),
+        ("First move of a slider", lambda: panel.edit("tau", 0.5)),
+        ("Second move", lambda: panel.edit("tau", 0.6)),
+        ("Show the difference", lambda: panel.edit("view", "difference")),
+        ("Show in 3D", form.segmentButton.click),
+    ):
+        timed(title, panel, action)
+    with tempfile.TemporaryDirectory() as folder:
+        outputs, work = panel.results.outputs, panel.work
+        timed("Save models", panel, lambda: work.start(lambda: logic.startSaveModels(outputs, folder), len))
+        series = Path(folder, "series")
+        timed("Export DICOM", panel, lambda: work.start(lambda: logic.startExportDICOM(outputs, series, []), len))
 
 
-if __name__ == "__main__":
-    main()
+if hasattr(slicer, "app"):
+    from desktop_user import run_and_quit
+
+    run_and_quit(main)
+else:
+    from desktop import open_desktop
+    from slicer_scene import open_scene
+
+    with tempfile.TemporaryDirectory() as cache, open_scene(cache) as (_, logics), open_desktop(logics):
+        main()

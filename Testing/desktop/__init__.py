@@ -39,11 +39,15 @@ class ScriptedLoadableModuleWidget:
         pass
 
 
+class ModuleWindow(pythonqt.StandIn):
+    properties = {"isEntered": False}  # noqa: RUF012
+
+
 class Desktop:
     def __init__(self, logics, module_folder):
         self.logics, self.module_folder = logics, module_folder
         self.widgets, self.questions, self.on_startup = {}, [], []
-        self.answer = True
+        self.answer, self.folder = True, ""
 
     def module(self, name):
         """Load a module file as Slicer does, by its path."""
@@ -54,12 +58,36 @@ class Desktop:
 
     def widget(self, name):
         if name not in self.widgets:
-            window = QtWidgets.QWidget()
+            window = ModuleWindow()
             QtWidgets.QVBoxLayout(window)
-            self.widgets[name] = getattr(self.module(name), f"{name}Widget")(Wrapped(window))
-            self.widgets[name].setup()
+            self._set_up(name, Wrapped(window))
             window.show()
         return self.widgets[name]
+
+    def _set_up(self, name, parent):
+        self.widgets[name] = getattr(self.module(name), f"{name}Widget")(parent)
+        self.widgets[name].setup()
+
+    def select(self, name):
+        """Switch to a module, or with None to one of Slicer's own."""
+        for widget in self.widgets.values():
+            if widget.parent.isEntered:
+                widget.parent.isEntered = False
+                widget.exit()
+        if name:
+            self.widget(name).parent.isEntered = True
+            self.widget(name).enter()
+
+    def reload(self, name):
+        """The old widgets live on, and enter() is not called."""
+        self.widgets[name].cleanup()
+        self._set_up(name, self.widgets[name].parent)
+
+    def resize_views(self, layout, event):
+        """A view gets its new size only from the event loop, and is zoomed as it does."""
+        size = (420, 840) if layout.GetViewArrangement() == layout.SlicerLayoutSideBySideView else (420, 420)
+        for name in ("Red", "Yellow"):
+            QtCore.QTimer.singleShot(0, lambda name=name: self.logics[name].ResizeSliceNode(*size))
 
     def confirm(self, text):
         self.questions.append(text)
@@ -74,6 +102,7 @@ def open_desktop(logics, module_folder=None):
     app = SimpleNamespace(
         processEvents=application.processEvents,
         applicationLogic=lambda: logics["Application"],
+        layoutManager=lambda: None,
         connect=lambda signature, callback: desktop.on_startup.append(callback),
     )
     bases = SimpleNamespace(
@@ -81,6 +110,15 @@ def open_desktop(logics, module_folder=None):
         ScriptedLoadableModuleWidget=ScriptedLoadableModuleWidget,
         ScriptedLoadableModuleTest=unittest.TestCase,
     )
+    qt.QFileDialog = SimpleNamespace(getExistingDirectory=lambda parent, title: str(desktop.folder))
+    slicer.mrmlScene.GetFirstNodeByClass("vtkMRMLLayoutNode").AddObserver("ModifiedEvent", desktop.resize_views)
+    util = {
+        "getModuleWidget": desktop.widget,
+        "selectModule": desktop.select,
+        "reloadScriptedModule": desktop.reload,
+        "confirmOkCancelDisplay": desktop.confirm,
+        "mainWindow": lambda: None,
+    }
     stand_ins = {"qt": qt, "ctk": ctk, "slicer.ScriptedLoadableModule": bases}
     sys.modules.update(stand_ins)
     pythonqt.logged_errors.clear()
@@ -89,7 +127,7 @@ def open_desktop(logics, module_folder=None):
             importlib.reload(parts)  # It may have been imported without a desktop.
         with (
             mock.patch.multiple(slicer, create=True, app=app, **MRML_WIDGETS),
-            mock.patch.multiple(slicer.util, getModuleWidget=desktop.widget, confirmOkCancelDisplay=desktop.confirm),
+            mock.patch.multiple(slicer.util, **util),
         ):
             try:
                 yield desktop

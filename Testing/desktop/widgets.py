@@ -1,4 +1,4 @@
-"""The five CTK and MRML widgets that the panel uses. A test checks their members against Slicer's own."""
+"""The four CTK and MRML widgets that the panel uses. A test checks their members against Slicer's own."""
 
 # ruff: noqa: RUF012
 
@@ -75,11 +75,11 @@ class qMRMLNodeComboBox(StandIn):
         "selectNodeUponCreation": True,
     }
     methods = ("setMRMLScene", "currentNode", "setCurrentNode", "addAttribute")
-    signals = ("currentNodeChanged(vtkMRMLNode*)",)
+    signals = ("currentNodeChanged(vtkMRMLNode*)", "nodeActivated(vtkMRMLNode*)")
 
     def __init__(self):
         super().__init__()
-        self.scene, self.node, self.attributes = None, None, {}
+        self.scene, self.node, self.attributes, self.tags = None, None, {}, []
         self.box = QtWidgets.QComboBox()
         self.fill(self.box)
 
@@ -87,9 +87,23 @@ class qMRMLNodeComboBox(StandIn):
         self.attributes[name] = value
 
     def setMRMLScene(self, scene):
-        self.scene = scene
-        tag = scene.AddObserver(scene.NodeRemovedEvent, lambda *_: self.setCurrentNode(self.node))
-        self.destroyed.connect(lambda: scene.RemoveObserver(tag))
+        for tag in self.tags:
+            self.scene.RemoveObserver(tag)
+        self.scene, self.tags = scene, []
+        if scene:
+            self.tags.append(scene.AddObserver(scene.NodeRemovedEvent, lambda *_: self.removed()))
+            self.tags.append(scene.AddObserver(scene.EndBatchProcessEvent, lambda *_: self.rebuilt()))
+
+    def removed(self):
+        """The real one moves to a neighbour, and announces its node again when any other leaves the list."""
+        if not self.scene.IsBatchProcessing():
+            if self.node and self.node not in self.offered():
+                self.node = next(reversed(self.offered()), None)
+            self.send("currentNodeChanged", self.node)
+
+    def rebuilt(self):
+        self.node = self.node if self.node in self.offered() else None
+        self.send("currentNodeChanged", self.node)
 
     def offered(self):
         nodes = self.scene.GetNodes() if self.scene else ()
@@ -111,17 +125,8 @@ class qMRMLNodeComboBox(StandIn):
         if before is not self.node:
             self.send("currentNodeChanged", self.node)
 
-
-class qMRMLSegmentSelectorWidget(qMRMLNodeComboBox):
-    properties = {"noneEnabled": False, "selectNodeUponCreation": True}
-    methods = ("setMRMLScene", "currentNode", "setCurrentNode", "currentSegmentID", "setCurrentSegmentID")
-    signals = ("currentNodeChanged(vtkMRMLNode*)", "currentSegmentChanged(QString)")
-    _nodeTypes, segment = ("vtkMRMLSegmentationNode",), ""
-
-    def currentSegmentID(self):
-        return self.segment
-
-    def setCurrentSegmentID(self, identifier):
-        before, self.segment = self.segment, identifier
-        if before != identifier:
-            self.send("currentSegmentChanged", identifier)
+    def pick(self, node):
+        """What the user does with the mouse."""
+        assert node is None or node in self.offered()
+        self.setCurrentNode(node)
+        self.send("nodeActivated", node)

@@ -1,8 +1,8 @@
 """The archive, the CMake build and a plain checkout each give Slicer working modules."""
 
 import ast
+import importlib.metadata
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -12,9 +12,13 @@ from pathlib import Path
 
 import pytest
 
+from SlicerMARLib.Worker.Folders import packageFolder
+from SlicerMARLib.Worker.Plan import OLDEST
+
 ROOT = Path(__file__).parents[2]
 NAME = "MetalArtifactReduction"
 MODULES = "lib/Slicer-5.12/qt-scripted-modules"
+IN_SLICER, WITH_TORCH = {"numpy", "scipy", "pillow", "pydicom", "simpleitk"}, {"jinja2"}
 
 # Slicer's macros need a Slicer build tree. This copies what they are given to where they would install it.
 SLICER_CONFIG = """
@@ -35,26 +39,21 @@ endfunction()
 MAIN_JOB = """
 import sys, tempfile
 from pathlib import Path
-modules, testing = sys.argv[1:]
+modules, testing, *absent = sys.argv[1:]
 sys.path = [folder for folder in sys.path if not Path(folder, "ctmar").exists()] + [modules, testing]
+sys.modules.update(dict.fromkeys(absent))
 from desktop import open_desktop
-from slicer_scene import add_phantom, open_scene
+from slicer_scene import open_scene
 with open_scene(tempfile.gettempdir()) as (scene, logics), open_desktop(logics, modules) as desktop:
-    widget = desktop.widget("GraphMARModule")
-    import ctmar.commands.demo, ctmar.phantom, slicer.util
+    desktop.module("GraphMARModule").GraphMARModuleTest().runTest()
+    import ctmar
     from SlicerMARLib.SelfTest import settle
     assert ctmar.__file__.startswith(modules)
-    phantom = ctmar.phantom.make_phantom(size=128)
-    add_phantom(phantom)
-    widget.enter()
-    for button in (widget.panel.form.applyButton, widget.panel.form.segmentButton):
+    panel, desktop.folder = desktop.widget("GraphMARModule").panel, Path.cwd()
+    for button in (panel.form.saveButton, panel.form.exportButton):
         button.click()
-        settle(widget.panel)
-    nodes = widget.panel.results.outputs
-    assert nodes and nodes.part("Segmentation"), widget.panel.form.statusLabel.text
-    scans = [slicer.util.arrayFromVolume(one) for one in (nodes.corrected, nodes.input)]
-    errors = [ctmar.commands.demo.error_hu(phantom, scan) for scan in scans]
-    assert errors[0] < errors[1] and "torch" not in sys.modules
+        settle(panel)
+        assert panel.form.statusLabel.text.startswith(("Saved", "Exported")), panel.form.statusLabel.text
 """
 
 
@@ -105,11 +104,24 @@ def test_cmake_installs_the_same_files(unpacked, tmp_path):
     assert files_in(tmp_path / "build/installed") == files_in(unpacked / MODULES)
 
 
-def test_the_unpacked_archive_corrects_and_segments_alone(unpacked, tmp_path):
-    environment = {**os.environ, "SLICERMAR_HOME": str(tmp_path / "home")}
-    environment.pop("NUMBA_CACHE_DIR", None)
-    command = [sys.executable, "-c", MAIN_JOB, unpacked / MODULES, ROOT / "Testing"]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+def modules_of(packages):
+    found = importlib.metadata.packages_distributions()
+    return {module for module, names in found.items() if {name.lower().replace("_", "-") for name in names} & packages}
+
+
+def test_the_unpacked_archive_passes_its_self_test_with_only_the_packages_that_users_have(
+    unpacked, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("SLICERMAR_HOME", str(tmp_path / "home"))
+    for name in ("NUMBA_CACHE_DIR", "PYTHONPATH"):
+        monkeypatch.delenv(name, raising=False)
+    listed = re.search(r"^dependencies = \[(.*?)^\]", (ROOT / "pyproject.toml").read_text(), re.S | re.M)[1]
+    not_in_slicer = set(re.findall(r'^ +"([\w-]+)', listed.lower(), re.M)) - IN_SLICER
+    packageFolder().mkdir(parents=True)
+    for module in modules_of(not_in_slicer - set(OLDEST) - WITH_TORCH):
+        (packageFolder() / f"{module}.py").write_text("raise ModuleNotFoundError(__name__ + ' is not installed')")
+    command = [sys.executable, "-c", MAIN_JOB, unpacked / MODULES, ROOT / "Testing", *modules_of(not_in_slicer)]
+    subprocess.run(command, cwd=tmp_path, check=True)
     assert list((tmp_path / "home/kernels").rglob("*.nbi"))
     assert not list(unpacked.rglob("*.nbi"))
 

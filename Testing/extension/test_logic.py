@@ -1,5 +1,6 @@
 """The Logic classes, on real MRML nodes and with the real worker process."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,15 +13,18 @@ from slicer.util import addVolumeFromArray, arrayFromVolume, arrayFromVolumeModi
 import ctmar
 from ctmar.commands.demo import error_hu
 from ctmar.phantom import make_phantom
-from slicer_scene import add_phantom, ijk_to_ras, open_scene, reopen, segment_voxels
+from ctmar.segments import bone
+from ctmar.segments.surfaces import surfaces
+from slicer_scene import add_phantom, add_sequence, ijk_to_ras, open_scene, reopen, segment_voxels
 from SlicerMARLib import GraphMARLogic, MARMambaLogic, OutputNodes
+from SlicerMARLib.Nodes.Blender import Blender
 
 logic = GraphMARLogic()
 
 
 @pytest.fixture(scope="module")
 def phantom():
-    return make_phantom(size=192)
+    return make_phantom(size=128)
 
 
 @pytest.fixture
@@ -155,12 +159,13 @@ def test_results_survive_saving_and_still_blend(scene, volume, phantom, tmp_path
     np.testing.assert_array_equal(arrayFromVolume(difference)[::handedness], expected - phantom.corrupted)
 
 
-@pytest.mark.parametrize("damage", ["edited", "input", "unblended"])
+@pytest.mark.parametrize("damage", ["edited", "flipped", "reversed", "input", "unblended"])
 def test_blending_refuses_what_would_come_out_wrong(scene, volume, damage):
     nodes = logic.process(volume, method="li")
     before = arrayFromVolume(nodes.corrected).copy()
-    if damage == "edited":
-        arrayFromVolume(volume)[1, 90:95] = 0
+    voxels = arrayFromVolume(volume)
+    if damage in ("edited", "flipped", "reversed"):
+        voxels[:] = {"edited": voxels.clip(-900), "flipped": voxels[..., ::-1], "reversed": voxels[::-1]}[damage]
         arrayFromVolumeModified(volume)
     else:
         scene.RemoveNode(getattr(nodes, damage))
@@ -168,6 +173,92 @@ def test_blending_refuses_what_would_come_out_wrong(scene, volume, damage):
         logic.blend(nodes, 0.5, 0.2)
     np.testing.assert_array_equal(arrayFromVolume(nodes.corrected), before)
     assert nodes.blend == (0.5, 1)
+
+
+def test_edits_survive_any_order_of_unfinished_blends_and_reopening(scene, volume, phantom, tmp_path):
+    nodes, random = logic.process(volume, method="li"), np.random.default_rng(0)
+    full, attention = (arrayFromVolume(node).copy() for node in (nodes.unblended, nodes.attention))
+    blender, shown, edits = Blender(nodes), arrayFromVolume(nodes.corrected), {}
+    for move in range(30):
+        planes = [(axis, int(random.integers(size))) for axis, size in enumerate(shown.shape) if random.random() < 0.7]
+        blender.start(*random.random(2), planes)
+        place = tuple(random.integers(shown.shape))
+        edits[place] = shown[place] = shown[place] + 1  # So slight that some later blend gives the same.
+        if move % 7 == 0:
+            logic.blend(nodes, *random.random(2))
+    blender.finish()
+    reopen(scene, tmp_path / "scene.mrb")
+    nodes = OutputNodes.of(scene.GetFirstNodeByName("CT LI"))
+    logic.blend(nodes, 0.7, 0.2)
+    expected = ctmar.blend(phantom.corrupted, full, attention, 0.7, 0.2)
+    for place, value in edits.items():
+        expected[place] = value
+    np.testing.assert_array_equal(arrayFromVolume(nodes.corrected), expected)
+
+
+def test_a_scene_of_version_0_1_opens_whole(scene):
+    assert scene.ReadFromMRB(str(Path(__file__).parent / "released/scene.mrb"), True)
+    nodes = OutputNodes.of(scene.GetFirstNodeByName("CT LI"))
+    assert (nodes.blend, nodes.title, nodes.uncertainty) == ((0.8, 0.25), "LI", None)
+    assert colour_names(nodes.labels) == ["Mild artifact", "Severe artifact", "Metal"]
+    assert segment_voxels(nodes.segmentation, "Bone", nodes.input).any()
+    original, full = arrayFromVolume(nodes.input), arrayFromVolume(nodes.unblended)
+    assert not np.array_equal(arrayFromVolume(nodes.corrected), full)
+    logic.blend(nodes, 0.5, 1)
+    np.testing.assert_array_equal(arrayFromVolume(nodes.corrected), full)
+    np.testing.assert_array_equal(arrayFromVolume(nodes.difference), full - original)
+    original[:] = original[:, ::-1]
+    with pytest.raises(ctmar.MarError, match="input was edited"):
+        logic.blend(nodes, 0.5, 0)
+
+
+def test_working_copies_go_with_their_result_and_not_with_its_clone(application, scene, volume):
+    nodes = logic.process(volume, method="li")
+    clones = [application[1]["Volumes"].CloneVolume(scene, nodes.corrected, "Clone") for _ in range(2)]
+    scene.RemoveNode(clones[0])
+    logic.blend(nodes, 0.5, 0.5)
+    assert OutputNodes.of(clones[1]) is None
+    scene.RemoveNode(nodes.corrected)
+    names = {node.GetName() for node in slicer.util.getNodesByClass("vtkMRMLVolumeNode")}
+    assert names == {"CT", clones[1].GetName(), "CT LI labels", "CT LI attention (size of the correction)"}
+
+
+def test_a_sequence_is_corrected_frame_by_frame(scene, volume, phantom):
+    frames = [phantom.corrupted, phantom.corrupted[:, :, ::-1], phantom.clean.clip(max=1500).astype(np.int16)]
+    volumes = [addVolumeFromArray(frame, ijk_to_ras(volume)) for frame in frames]
+    expected = [arrayFromVolume(logic.process(one, method="li").corrected) for one in volumes]
+    sequence = add_sequence(volumes)
+    nodes = logic.process(sequence, method="li")
+    assert nodes.sequence.GetName() == "4D LI"
+    assert any(note.startswith("Frame 3: No metal") for note in nodes.notes)
+    browser = scene.GetFirstNodeByClass("vtkMRMLSequenceBrowserNode")
+    for number in (1, 2, 0):
+        browser.SetSelectedItemNumber(number)
+        assert nodes.sequence.GetNthIndexValue(number) == sequence.GetNthIndexValue(number)
+        np.testing.assert_array_equal(arrayFromVolume(nodes.input), frames[number])
+        np.testing.assert_array_equal(arrayFromVolume(nodes.corrected), expected[number])
+        assert arrayFromVolume(nodes.labels).any() == (number < 2)
+        assert OutputNodes.of(nodes.corrected) == nodes
+    nodes.remove()
+    assert slicer.util.getNodesByClass("vtkMRMLSequenceNode") == [sequence]
+
+
+@pytest.mark.parametrize("mirror", [1, -1])
+def test_saved_models_are_those_of_ctmar_and_lie_on_the_scan(scene, volume, phantom, tmp_path, mirror):
+    toWorld = np.array([[mirror, 0, 0, 5], [0, 1, 0, 6], [0, 0, 1, 7], [0, 0, 0, 1.0]])
+    transform = scene.AddNewNodeByClass("vtkMRMLLinearTransformNode")
+    transform.SetMatrixTransformToParent(slicer.util.vtkMatrixFromArray(toWorld))
+    volume.SetAndObserveTransformNodeID(transform.GetID())
+    nodes = logic.process(volume, method="li")
+    logic.segment(nodes)
+    result = ctmar.correct(phantom.corrupted, phantom.spacing, "li")
+    labels = bone.segment(result.corrected, result.metal, phantom.spacing)
+    affine = np.diag([-1, -1, 1, 1]) @ toWorld @ ijk_to_ras(volume)[:, [2, 1, 0, 3]]
+    for path, mesh in zip(logic.saveModels(nodes, tmp_path), surfaces(labels, affine, result.metal_share).values()):
+        saved = np.fromfile(path, np.dtype("3f4,(3,3)f4,u2"), offset=84)["f1"]
+        np.testing.assert_allclose(saved, mesh.vertices[mesh.faces], atol=1e-3)
+    with pytest.raises(ctmar.MarError, match="already exists"):
+        logic.saveModels(nodes, tmp_path)
 
 
 def test_a_turned_region_limits_the_change(scene, volume, phantom):
@@ -187,17 +278,13 @@ def test_a_turned_region_limits_the_change(scene, volume, phantom):
         logic.process(volume, method="li", roi=roi)
 
 
-def test_segments_hold_metal_and_cleaner_bone_and_can_mark_the_metal(scene, volume, phantom):
-    nodes = logic.process(volume)
+def test_segments_are_those_of_ctmar_and_can_mark_the_metal(scene, volume, phantom):
+    nodes = logic.process(volume, method="li")
     segmentation = logic.segment(nodes)
-    metal, bone = (segment_voxels(segmentation, name, volume) for name in ("Metal", "Bone"))
+    metal, solid = (segment_voxels(segmentation, name, volume) for name in ("Metal", "Bone"))
     np.testing.assert_array_equal(metal, arrayFromVolume(nodes.labels) == 3)
-    truth = (phantom.clean > 200) & ~metal
-
-    def dice(mask):
-        return 2 * (mask & truth).sum() / (mask.sum() + truth.sum())
-
-    assert dice(bone) > max(0.7, dice((phantom.corrupted > 200) & ~metal))
+    np.testing.assert_array_equal(solid, bone.segment(arrayFromVolume(nodes.corrected), metal, phantom.spacing) == 2)
+    assert solid.any()
 
     again = logic.process(volume, method="li", metalSegment=(segmentation, "Metal"))
     np.testing.assert_array_equal(arrayFromVolume(again.labels) == 3, metal)
@@ -218,7 +305,7 @@ def test_a_volume_without_metal_comes_back_with_a_note(scene, phantom):
     ("node_class", "components", "cause"),
     [
         ("vtkMRMLModelNode", 0, "not a scalar volume"),
-        ("vtkMRMLSequenceNode", 0, "sequence"),
+        ("vtkMRMLSequenceNode", 0, "sequence is empty"),
         ("vtkMRMLScalarVolumeNode", 0, "holds no image"),
         ("vtkMRMLScalarVolumeNode", 5, "4D"),
         ("vtkMRMLLabelMapVolumeNode", 1, "label map"),
@@ -272,19 +359,21 @@ def test_dicom_export_derives_from_the_source_and_loads_back(
     application, volume, source, request, tmp_path, monkeypatch
 ):
     if source == "phantom":
-        files = logic.exportDICOM(logic.process(volume, method="li"), tmp_path / "first")
+        with pytest.warns(UserWarning, match="made-up patient ID"):
+            files = logic.exportDICOM(logic.process(volume, method="li"), tmp_path / "first")
     else:
         files = list((request.getfixturevalue("shared") / "data/dicom" / source).iterdir())
     by_uid = {pydicom.dcmread(path).SOPInstanceUID: str(path) for path in files}
     scan = load_dicom(application[1], files)
-    scan.SetAttribute("DICOM.instanceUIDs", " ".join(by_uid))
-    nodes = logic.process(scan, method="nmar")
+    nodes = logic.process(scan, method="li")
     logic.blend(nodes, 0.5, 0.3)
+    dropped = logic.exportDICOM(nodes, tmp_path / "loaded as files")
+    scan.SetAttribute("DICOM.instanceUIDs", " ".join(by_uid))
     with pytest.raises(ctmar.MarError, match="DICOM files were not found"):
         logic.exportDICOM(nodes, tmp_path / "lost")
     given = logic.exportDICOM(nodes, tmp_path / "given", files)
     monkeypatch.setattr(slicer, "dicomDatabase", SimpleNamespace(fileForInstance=by_uid.get), raising=False)
-    for written in (given, logic.exportDICOM(nodes, tmp_path / "looked up")):
+    for written in (dropped, given, logic.exportDICOM(nodes, tmp_path / "looked up")):
         loaded, header = load_dicom(application[1], written), pydicom.dcmread(written[0])
         np.testing.assert_array_equal(arrayFromVolume(loaded), arrayFromVolume(nodes.corrected))
         np.testing.assert_allclose(ijk_to_ras(loaded), ijk_to_ras(volume if source == "phantom" else scan), atol=1e-3)

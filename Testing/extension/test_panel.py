@@ -3,6 +3,7 @@
 import sys
 import time
 import unittest
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,11 +12,13 @@ import slicer
 from slicer.util import addVolumeFromArray, arrayFromVolume
 
 import ctmar
+from ctmar.devices import choose_device
 from ctmar.phantom import make_phantom
 from desktop import ctk, open_desktop, qt
-from slicer_scene import add_phantom, open_scene, render, reopen
+from desktop.pythonqt import unwrap
+from slicer_scene import add_phantom, add_sequence, open_scene, render, reopen, segment_voxels
 from SlicerMARLib.SelfTest import runAll, settle
-from SlicerMARLib.Worker import Installer
+from SlicerMARLib.Worker import Plan
 from SlicerMARLib.Worker.Client import sharedWorker
 from SlicerMARLib.Worker.Run import Run
 
@@ -36,8 +39,8 @@ def desktop(tmp_path, monkeypatch):
 def panel(desktop, phantom):
     """GraphMAR's panel on a scene with one scan, set to the quick NMAR."""
     add_phantom(phantom)
+    desktop.select("GraphMARModule")
     widget = desktop.widget("GraphMARModule")
-    widget.enter()
     choose(widget.panel, "method", "nmar")
     settle(widget.panel)
     return widget.panel
@@ -45,7 +48,10 @@ def panel(desktop, phantom):
 
 def choose(panel, name, value):
     box = panel.form.controls[name]
-    box.currentIndex = box.findData(value)
+    if isinstance(value, str):
+        box.currentIndex = box.findData(value)
+    else:
+        unwrap(box).pick(value)
 
 
 def press(panel, name):
@@ -88,6 +94,7 @@ def test_the_stand_in_rejects_what_pythonqt_rejects(desktop):
 def test_both_self_tests_pass(desktop, monkeypatch):
     statuses = []
     monkeypatch.setattr(slicer.util, "exit", statuses.append)
+    monkeypatch.setattr(sharedWorker, "stopIfIdle", lambda: None)
     for name in ("GraphMARModule", "MARMambaModule"):
         assert issubclass(getattr(desktop.module(name), f"{name}Test"), unittest.TestCase)
     runAll()
@@ -103,14 +110,16 @@ def test_the_module_describes_itself_and_registers_the_sample(desktop, monkeypat
     monkeypatch.setattr(slicer.util, "setSliceViewerLayers", lambda **layers: sources.append(layers))
     desktop.module("GraphMARModule").GraphMARModule(parent)
     assert (parent.title, parent.categories) == ("GraphMAR", ["Filtering"])
-    desktop.on_startup[0]()
+    assert "Start with" in parent.helpText and "papers" in parent.acknowledgementText
+    for callback in desktop.on_startup:
+        callback()
     sources[0]["customDownloader"](None)
     assert sources[1]["background"].GetName() == "MetalPhantom"
 
 
 def test_metal_is_shown_before_running_and_follows_the_threshold(desktop, panel, phantom):
     volume = panel.settings["input"]
-    assert layers(desktop, "Red") == (volume, panel.metal.node)
+    assert layers(desktop, "Red") == (volume, panel.metal.found.node)
     assert "4" in panel.form.metalLabel.text
     picture = render(desktop.logics["Red"]).astype(int)
     assert (picture[..., 2] - picture[..., 0] > 100).sum() > 50  # Blue is on screen.
@@ -120,7 +129,7 @@ def test_metal_is_shown_before_running_and_follows_the_threshold(desktop, panel,
     settle(panel)
     assert panel.form.controls["metalThreshold"].visible
     np.testing.assert_array_equal(arrayFromVolume(layers(desktop, "Red")[1]) > 0, phantom.corrupted >= 900)
-    assert volume_names() == {"CT", panel.metal.node.GetName()}
+    assert volume_names() == {"CT", panel.metal.found.node.GetName()}
 
 
 def test_apply_compares_in_linked_views(desktop, panel):
@@ -131,10 +140,12 @@ def test_apply_compares_in_linked_views(desktop, panel):
     assert layout.GetViewArrangement() == layout.SlicerLayoutSideBySideView
     assert all(view.GetSliceCompositeNode().GetLinkedControl() for view in (left, right))
     assert not np.array_equal(render(left), render(right))
-    assert panel.form.deviceLabel.text.startswith(("CPU, because", "GPU"))
+    assert panel.form.deviceLabel.text.startswith(("In use: CPU", "In use: GPU"))
 
-    panel.form.controls["attentionThreshold"].value = 1
+    assert not panel.form.controls["attentionThreshold"].enabled
     panel.form.controls["tau"].value = 0
+    assert panel.form.controls["attentionThreshold"].enabled
+    panel.form.controls["attentionThreshold"].value = 1
     assert panel.results.busy  # What is on screen has changed before the rest.
     np.testing.assert_array_equal(render(left), render(right))
     press(panel, "bone")
@@ -143,6 +154,7 @@ def test_apply_compares_in_linked_views(desktop, panel):
     assert nodes.input.GetDisplayNode().GetWindow() == 400
     choose(panel, "view", "difference")
     panel.form.controls["showLabels"].checked = True
+    settle(panel)
     assert (layers(desktop, "Red")[1], layers(desktop, "Yellow")[0]) == (nodes.labels, nodes.difference)
     assert not arrayFromVolume(nodes.difference).any()
 
@@ -167,9 +179,8 @@ def test_settings_and_sliders_survive_reopening(desktop, panel, phantom, tmp_pat
     press(panel, "apply")
     press(panel, "segment")
     choose(panel, "metalSource", "segment")
-    selector = panel.form.controls["metalSegmentID"]
-    selector.setCurrentNode(panel.results.outputs.part("Segmentation"))
-    selector.setCurrentSegmentID("Metal")
+    choose(panel, "metalSegmentation", panel.results.outputs.segmentation)
+    assert panel.form.controls["metalSegmentID"].currentText == "Metal"
     settle(panel)
     panel.form.controls["tau"].value = 0.25
     panel.results.finish()
@@ -178,8 +189,8 @@ def test_settings_and_sliders_survive_reopening(desktop, panel, phantom, tmp_pat
 
     controls, expected = panel.form.controls, ctmar.correct(phantom.corrupted, phantom.spacing, "nmar")
     assert (controls["tau"].value, controls["method"].currentText) == (0.25, "NMAR, for comparison")
-    assert panel.metal.sliceCount == 4
-    assert sum("Metal found" in name for name in volume_names()) == 1
+    assert panel.metal.found.sliceCount == 4
+    assert [name for name in volume_names() if "Metal found" in name] == ["Metal found"]
     corrected = controls["result"].currentNode()
     np.testing.assert_array_equal(arrayFromVolume(corrected), expected.blend(0.5, 0.25))
     controls["attentionThreshold"].value = 0.2
@@ -194,7 +205,7 @@ def test_each_result_keeps_its_own_blend(panel):
     press(panel, "apply")
     second = panel.results.outputs
     panel.form.controls["tau"].value = 0.1
-    panel.form.controls["result"].setCurrentNode(first.corrected)
+    choose(panel, "result", first.corrected)
     assert (panel.form.controls["tau"].value, first.blend[1], second.blend[1]) == (1, 1, 0.1)
     slicer.mrmlScene.RemoveNode(first.input)
     panel.form.controls["tau"].value = 0.5
@@ -202,13 +213,135 @@ def test_each_result_keeps_its_own_blend(panel):
     assert panel.form.controls["tau"].value == 1
 
 
+def test_changes_of_the_scene_are_not_the_users(desktop, panel, tmp_path):
+    scene, settings, controls = slicer.mrmlScene, panel.settings, panel.form.controls
+    press(panel, "apply")
+    press(panel, "apply")
+    reopen(scene, tmp_path / "scene.mrb")
+    settle(panel)
+    nodes = panel.results.outputs
+    assert (layers(desktop, "Red")[0], layers(desktop, "Yellow")[0]) == (nodes.input, nodes.corrected)
+
+    layout = scene.GetFirstNodeByClass("vtkMRMLLayoutNode")
+    layout.SetViewArrangement(layout.SlicerLayoutFourUpView)
+    rois = [scene.AddNewNodeByClass("vtkMRMLMarkupsROINode") for _ in range(2)]
+    choose(panel, "roi", rois[0])
+    for node in (scene.GetFirstNodeByName("CT NMAR"), rois[0], nodes.input):
+        scene.RemoveNode(node)
+        settle(panel)
+    assert layout.GetViewArrangement() == layout.SlicerLayoutFourUpView
+    assert [settings[name] for name in ("input", "roi", "result")] == [None, None, nodes.corrected]
+    assert [controls[name].currentNode() for name in ("input", "roi")] == [None, None]
+
+
+@pytest.mark.parametrize("size", [(420, 420), (900, 300)])
+def test_the_first_comparison_shows_the_whole_slice(desktop, panel, size):
+    desktop.logics["Red"].ResizeSliceNode(*size)
+    desktop.logics["Red"].FitSliceToAll()
+    seen = min(desktop.logics["Red"].GetSliceNode().GetFieldOfView()[:2])
+    press(panel, "apply")
+    left, right = (desktop.logics[name].GetSliceNode().GetFieldOfView()[:2] for name in ("Red", "Yellow"))
+    assert left == right
+    assert 0.8 * seen < min(left) <= 1.01 * seen
+
+
+def test_the_panel_works_after_reload_and_the_old_one_is_deaf(desktop, panel):
+    desktop.reload("GraphMARModule")
+    fresh = desktop.widget("GraphMARModule").panel
+    panel.form.controls["boneThreshold"].value = 900
+    press(fresh, "apply")
+    assert fresh.results.outputs and fresh.settings["boneThreshold"] == 200
+    assert not panel.busy and not unwrap(panel.form.controls["input"]).offered()
+
+
+def test_each_module_shows_its_own_result_on_coming_back(desktop, panel, monkeypatch):
+    monkeypatch.setattr(sharedWorker, "stopIfIdle", lambda: None)
+    press(panel, "apply")
+    desktop.select("MARMambaModule")
+    other = desktop.widget("MARMambaModule").panel
+    choose(other, "method", "graphmar")
+    press(other, "apply")
+    assert layers(desktop, "Yellow")[0].GetName() == "CT GraphMAR"
+    desktop.select("GraphMARModule")
+    settle(panel)
+    assert [layers(desktop, view)[0].GetName() for view in ("Red", "Yellow")] == ["CT", "CT NMAR"]
+    assert panel.form.statusLabel.text == "Left: before. Right: NMAR."
+
+
+def test_one_press_segments_and_another_saves_and_edits_are_kept(desktop, panel, tmp_path):
+    def bone():
+        return segment_voxels(node, "Bone", nodes.input)
+
+    press(panel, "apply")
+    press(panel, "segment")
+    nodes = panel.results.outputs
+    node, first = nodes.segmentation, segment_voxels(nodes.segmentation, "Bone", nodes.input)
+    assert all(node.GetClosedSurfaceInternalRepresentation(name).GetNumberOfPolys() for name in ("Metal", "Bone"))
+    reopen(slicer.mrmlScene, tmp_path / "scene.mrb")
+    settle(panel)
+    nodes = panel.results.outputs
+    node = nodes.segmentation
+    panel.form.controls["boneThreshold"].value = 600
+    press(panel, "segment")
+    assert slicer.util.getNodesByClass("vtkMRMLSegmentationNode") == [node]
+    assert 0 < bone().sum() < first.sum()
+    desktop.folder = tmp_path
+    press(panel, "save")
+    whole = (tmp_path / "bone.stl").stat().st_size
+
+    shared = slicer.util.arrayFromSegmentInternalBinaryLabelmap(node, "Bone")
+    shared[:, :, : shared.shape[2] // 2] = 0
+    edited = bone()
+    press(panel, "segment")
+    assert "edited" in panel.form.statusLabel.text
+    np.testing.assert_array_equal(bone(), edited)
+    press(panel, "save")
+    assert desktop.questions == [f"Replace metal.stl, bone.stl in {tmp_path}?"]
+    assert 84 < (tmp_path / "bone.stl").stat().st_size < 0.8 * whole
+
+
+def test_export_asks_before_making_up_a_patient(desktop, panel, tmp_path):
+    press(panel, "apply")
+    desktop.folder = tmp_path / "out"
+    desktop.folder.mkdir()
+    for desktop.answer in (False, True, True):
+        press(panel, "export")
+    assert all("made-up patient ID" in question for question in desktop.questions) and len(desktop.questions) == 3
+    assert {path.name: len(list(path.iterdir())) for path in desktop.folder.iterdir()} == {"nmar-1": 5, "nmar-2": 5}
+
+
+def test_a_sequence_is_corrected_whole_unless_one_frame_is_asked_for(desktop, panel, phantom):
+    assert not panel.form.controls["allFrames"].visible
+    browser = slicer.mrmlScene.AddNewNodeByClass("vtkMRMLSequenceBrowserNode")
+    sequence = add_sequence([add_phantom(phantom) for _ in range(2)])
+    browser.SetAndObserveMasterSequenceNodeID(sequence.GetID())
+    choose(panel, "input", browser.GetProxyNode(sequence))
+    assert panel.form.controls["allFrames"].text == "All 2 frames"
+    press(panel, "apply")
+    assert panel.results.outputs.sequence.GetNumberOfDataNodes() == 2
+    assert not panel.form.controls["tau"].enabled
+    panel.form.controls["allFrames"].checked = False
+    press(panel, "apply")
+    assert panel.results.outputs.sequence is None
+
+
+def test_the_panel_takes_up_a_scene_of_version_0_1(desktop, panel):
+    assert slicer.mrmlScene.ReadFromMRB(str(Path(__file__).parent / "released/scene.mrb"), True)
+    settle(panel)
+    controls, nodes = panel.form.controls, panel.results.outputs
+    sliders = [controls[name].value for name in ("metalThreshold", "attentionThreshold", "tau", "boneThreshold")]
+    assert sliders == [2000, 0.8, 0.25, 300]
+    assert (controls["method"].currentText, controls["showLabels"].checked) == ("LI, for comparison", True)
+    assert (layers(desktop, "Red"), layers(desktop, "Yellow")[0]) == ((nodes.input, nodes.labels), nodes.difference)
+
+
 def test_the_device_is_explained_under_advanced(panel):
     panel.form.advancedSection.collapsed = False
     settle(panel)
-    assert panel.form.deviceLabel.text.startswith(("CPU, because", "GPU"))
+    assert panel.form.deviceLabel.text.startswith(("In use: CPU", "In use: GPU"))
     choose(panel, "device", "cpu")
     settle(panel)
-    assert panel.form.deviceLabel.text == "CPU, as chosen."
+    assert panel.form.deviceLabel.text == "In use: " + choose_device("cpu")[1]
 
 
 def test_errors_are_shown_with_what_to_do(panel, phantom):
@@ -217,8 +350,10 @@ def test_errors_are_shown_with_what_to_do(panel, phantom):
     press(panel, "apply")
     assert "<b>nowhere.safetensors does not exist" in panel.form.statusLabel.text
     assert panel.form.statusLabel.textFormat == qt.Qt.PlainText
+    panel.form.controls["weights"].currentPath = ""
+    assert not panel.form.statusLabel.text
     noise = np.random.default_rng(0).exponential(3, phantom.corrupted.shape).astype(np.float32) * 900
-    panel.form.controls["input"].setCurrentNode(addVolumeFromArray(noise * (noise > 2500)))
+    choose(panel, "input", addVolumeFromArray(noise * (noise > 2500)))
     settle(panel)
     assert "Voxel values under Advanced" in panel.form.metalLabel.text
     assert panel.form.applyButton.enabled
@@ -231,8 +366,8 @@ def test_first_use_asks_once_then_installs_and_runs(desktop, panel, monkeypatch)
         yield
         installed.append(True)
 
-    monkeypatch.setattr(Installer, "isReady", lambda: bool(installed))
-    monkeypatch.setattr(panel.logic, "startInstall", lambda plan: Run(install))
+    monkeypatch.setattr(Plan, "isReady", lambda: bool(installed))
+    monkeypatch.setattr(panel.logic, "startInstall", lambda *plan: Run(install))
     desktop.answer = False
     press(panel, "apply")
     assert "Nothing was installed" in panel.form.statusLabel.text
@@ -244,14 +379,14 @@ def test_first_use_asks_once_then_installs_and_runs(desktop, panel, monkeypatch)
 
 
 def test_progress_shows_while_the_window_stays_alive(panel, phantom):
-    panel.form.controls["input"].setCurrentNode(addVolumeFromArray(np.tile(phantom.corrupted, (40, 1, 1))))
+    choose(panel, "input", addVolumeFromArray(np.tile(phantom.corrupted, (10, 1, 1))))
     panel.form.applyButton.click()
     deadline = time.monotonic() + 120
     while "left" not in panel.form.statusLabel.text:
         assert panel.form.cancelButton.enabled and not panel.form.applyButton.enabled and time.monotonic() < deadline
         slicer.app.processEvents()
         time.sleep(0.005)
-    assert 0 < panel.form.progressBar.value <= panel.form.progressBar.maximum == 160
+    assert 0 < panel.form.progressBar.value <= panel.form.progressBar.maximum == 40
     settle(panel)
     assert not panel.form.progressBar.visible
 
@@ -274,6 +409,6 @@ def test_a_run_can_be_ended_in_any_way(panel, ending):
 
 
 def test_leaving_the_module_frees_the_worker_and_the_scene(desktop, panel):
-    desktop.widget("GraphMARModule").exit()
+    desktop.select(None)
     assert not sharedWorker.running
     assert volume_names() == {"CT"}

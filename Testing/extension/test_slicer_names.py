@@ -14,7 +14,7 @@ import slicer
 from desktop import MRML_WIDGETS, ctk, widgets
 
 ROOT = Path(__file__).parents[2]
-SOURCES = [*ROOT.glob("Logic/SlicerMARLib/*.py"), *ROOT.glob("*Module/*Module.py")]
+SOURCES = [*ROOT.glob("Logic/SlicerMARLib/**/*.py"), *ROOT.glob("*Module/*Module.py")]
 NODES = [node for path in SOURCES for node in ast.walk(ast.parse(path.read_text("utf-8")))]
 DOTTED = {ast.unparse(node) for node in NODES if isinstance(node, ast.Attribute)}
 FROM_QT = {"text", "connect"}  # The list leaves out what is inherited from Qt's own classes.
@@ -85,3 +85,12 @@ def test_calls_into_other_modules_use_real_keywords(api, module, owner, method):
 def test_translated_strings_are_literals_that_the_extractor_can_see():
     calls = [node for node in NODES if isinstance(node, ast.Call) and getattr(node.func, "id", "") == "_"]
     assert calls and all(isinstance(call.args[0], ast.Constant) for call in calls)
+
+
+def test_only_the_ui_imports_qt():
+    importing = {
+        path.parent.name
+        for path in SOURCES
+        if re.search(r"^\s*(import|from) (qt|ctk)\b", path.read_text("utf-8"), re.M)
+    }
+    assert importing == {"UI"}

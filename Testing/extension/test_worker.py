@@ -57,7 +57,7 @@ def is_gone(pid):
 
 def warm(logic, volume):
     """The process id of a worker that has done a job."""
-    logic.findMetal(volume)
+    logic.findMetal(volume, metalThreshold=2500)
     return int((logic.worker.folder / "pid").read_text())
 
 
@@ -103,13 +103,13 @@ def test_an_exception_in_progress_cancels(volume):
 def test_an_input_edited_during_the_run_gives_no_result(volume):
     run = GraphMARLogic().start(volume, method="li")
     run.poll()
-    arrayFromVolume(volume)[0] = 0
+    arrayFromVolume(volume)[:] = arrayFromVolume(volume)[:, ::-1]
     with pytest.raises(MarError, match="edited during the run"):
         run.wait()
 
 
 def test_cancelling_one_run_spares_the_next_in_line(logic, volume):
-    first, second = logic.startFindMetal(volume), logic.startFindMetal(volume)
+    first, second = (logic.startFindMetal(volume, metalThreshold=2500) for _ in range(2))
     first.poll(), second.poll()
     first.cancel()
     assert second.wait().sliceCount == 4
@@ -140,7 +140,7 @@ def test_the_worker_cleans_up_when_slicer_dies():
     script = """
 import os, time, numpy
 from SlicerMARLib.Worker.Client import sharedWorker as worker
-worker.submit("sample", {"scan": numpy.zeros(9)})
+list(worker.newJob().submit("sample", {"scan": numpy.ones(9)}, {}))
 while not (worker.folder / "pid").exists() or not (pid := (worker.folder / "pid").read_text()): time.sleep(0.01)
 print(pid, worker.folder, flush=True)
 os._exit(0)
@@ -154,7 +154,7 @@ def test_a_full_disk_is_named(logic, volume, monkeypatch):
     def full(*arguments):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(np, "save", full)
+    monkeypatch.setattr(np.lib.format, "write_array_header_1_0", full)
     with pytest.raises(MarError, match=r"No space left.*free space"):
         logic.findMetal(volume)
     assert not logic.worker.running
@@ -164,9 +164,12 @@ def test_time_left_leaves_out_the_slow_first_slice():
     class SlowStart:
         result = None
 
+        def submit(self, *request):
+            return ()
+
         def poll(self):
             return [{"done": done, "total": 12, "time": when} for done, when in ((0, 0), (1, 60), (2, 62), (3, 64))]
 
-    run = Run(lambda run: run.follow(SlowStart()))
+    run = Run(lambda run: run.perform(SlowStart(), "correct"))
     run.poll()
     assert run.secondsLeft == 18

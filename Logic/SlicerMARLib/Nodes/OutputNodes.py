@@ -7,29 +7,37 @@ from dataclasses import dataclass
 from typing import Any
 
 import slicer
+import vtk
 
 from ctmar import MarError
 from ctmar.names import TITLES
-from ctmar.result import METAL, MILD, SEVERE
-from SlicerMARLib.Nodes.Volumes import Volume, addBeside, inScene, nodesOfClass, removeNode
+from SlicerMARLib.Nodes import Colours
+from SlicerMARLib.Nodes.Sequences import removeSequence, sequenceShownBy
+from SlicerMARLib.Nodes.Volumes import SCALAR, VolumeNode, addBeside, inScene, nodesOfClass, removeNode
 from SlicerMARLib.Translation import tr as _
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 PREFIX = "MetalArtifactReduction."
-SOFT_TISSUE, BONE = (400, 40), (1800, 400)
-"""Window and level, in HU."""
+ROLE = PREFIX + "Role"
+_LISTED = ("Attention", "Labels", "Uncertainty", "Difference")
+_UNLISTED = ("Unblended", "Original", "MetalShare", "Edits")
+"""Working copies. The Data module does not show them, so they go when their result goes."""
+_DESCRIPTION = ("Format", "Method", "Weights", "Record")
 
 
 @dataclass(frozen=True)
 class OutputNodes:
     """A corrected volume and the nodes it refers to. Any that the user has deleted is None."""
 
-    corrected: Volume
+    corrected: VolumeNode
 
     @classmethod
-    def of(cls, node: Volume | None) -> OutputNodes | None:
+    def of(cls, node: VolumeNode | None) -> OutputNodes | None:
         """The outputs that a corrected volume belongs to, as after reopening a scene. None for any other node."""
-        if node is None or not inScene(node) or node.GetAttribute(PREFIX + "Role") != "Corrected":
+        if node is None or not inScene(node):
+            return None
+        disownClones(node.GetScene())
+        if node.GetAttribute(ROLE) != "Corrected":
             return None
         if int(node.GetAttribute(PREFIX + "Format")) > FORMAT_VERSION:
             raise MarError(_("This result was saved by a newer version of the extension. Update the extension."))
@@ -41,42 +49,77 @@ class OutputNodes:
     def attach(self, role: str, node: Any) -> None:
         """Refer to a node that was made from this result, and record on it how."""
         self.corrected.SetNodeReferenceID(PREFIX + role, node.GetID())
-        node.SetAttribute(PREFIX + "Role", role)
-        for name in ("Format", "Method", "Weights", "Record"):
+        node.SetAttribute(ROLE, role)
+        for name in _DESCRIPTION:
             node.SetAttribute(PREFIX + name, self.corrected.GetAttribute(PREFIX + name))
 
+    def add(self, role: str, node: VolumeNode) -> VolumeNode:
+        """Put a volume into the scene as a part of this result."""
+        name = {
+            "Attention": _("{name} attention ({kind})"),
+            "Labels": _("{name} labels"),
+            "Uncertainty": _("{name} uncertainty (HU)"),
+            "Difference": _("{name} difference"),
+            "Unblended": _("{name} (unblended, for the sliders)"),
+            "Original": _("{name} (input slice)"),
+            "MetalShare": _("{name} (share of metal, for the model)"),
+            "Edits": _("{name} (edited voxels)"),
+        }[role].format(name=self.corrected.GetName(), kind=self.record["attentionName"])
+        node.SetAttribute(ROLE, role)
+        self.attach(role, addBeside(self.corrected, node, name, role in _LISTED))
+        return node
+
     @property
-    def input(self) -> Volume:
+    def input(self) -> VolumeNode:
         return self.part("Input")
 
     @property
-    def original(self) -> Volume:
+    def original(self) -> VolumeNode:
         """What blending starts from: the input or, for a preview, a copy of its one slice."""
         return self.part("Original") or self.input
 
     @property
-    def unblended(self) -> Volume:
+    def unblended(self) -> VolumeNode:
         """The full correction, which the Data module does not list."""
         return self.part("Unblended")
 
     @property
-    def attention(self) -> Volume:
+    def attention(self) -> VolumeNode:
         """Local size of the artifact: 0 is none and 1 is 200 HU or more."""
         return self.part("Attention")
+
+    @property
+    def uncertainty(self) -> VolumeNode:
+        """The error that is expected to remain, in HU. None for NMAR, LI and weights that predict none."""
+        return self.part("Uncertainty")
 
     @property
     def labels(self) -> slicer.vtkMRMLLabelMapVolumeNode:
         return self.part("Labels")
 
     @property
-    def difference(self) -> Volume:
+    def difference(self) -> VolumeNode:
         """Corrected minus input, once it has been asked for."""
         return self.part("Difference")
+
+    @property
+    def segmentation(self) -> slicer.vtkMRMLSegmentationNode:
+        """The latest that was made from this result."""
+        return self.part("Segmentation")
+
+    @property
+    def sequence(self) -> slicer.vtkMRMLSequenceNode:
+        """The corrected frames, of which `corrected` shows one. None for the result of a single volume."""
+        return sequenceShownBy(self.corrected)
 
     @property
     def record(self) -> dict[str, Any]:
         """The method, weights, device and settings that made the result."""
         return json.loads(self.corrected.GetAttribute(PREFIX + "Record"))
+
+    @property
+    def title(self) -> str:
+        return _title(self.record)
 
     @property
     def isPreview(self) -> bool:
@@ -97,79 +140,73 @@ class OutputNodes:
         self.corrected.SetAttribute(PREFIX + "Threshold", str(threshold))
         self.corrected.SetAttribute(PREFIX + "Tau", str(tau))
 
-    def stored(self, hu: float) -> float:
-        """The value that stands for `hu` in this scan, which may not be in true HU."""
-        return self.record["water"] + hu * self.record["perHU"]
+    def setWindowHU(self, node: VolumeNode, window: float, level: float) -> None:
+        """The scan may not be in true HU."""
+        record = self.record
+        Colours.setWindow(node, window * record["perHU"], record["water"] + level * record["perHU"])
 
     def remove(self) -> None:
-        for role in ("Original", "Unblended", "Attention", "Labels", "Difference"):
-            removeNode(self.part(role))
-        removeNode(self.corrected)
+        for node in filter(None, [*map(self.part, _UNLISTED + _LISTED), self.corrected]):
+            removeSequence(node)
+            removeNode(node)
 
 
-def addOutputNodes(inputNode: Volume, volumes: dict[str, Volume], record: dict[str, Any]) -> OutputNodes:
+def _title(record: dict[str, Any]) -> str:
+    return record.get("network") or TITLES[record["method"]]
+
+
+def addOutputNodes(inputNode: VolumeNode, volumes: dict[str, VolumeNode], record: dict[str, Any]) -> OutputNodes:
     """Add finished volumes, given by role, to the scene of `inputNode`."""
-    title = f"{inputNode.GetName()} {TITLES[record['method']]}"
+    name = f"{(sequenceShownBy(inputNode) if 'frames' in record else inputNode).GetName()} {_title(record)}"
     if "Original" in volumes:
-        title = _("{name} preview").format(name=title)
+        name = _("{name} preview").format(name=name)
     corrected = volumes["Corrected"]
-    for name, value in {
-        "Role": "Corrected",
-        "Format": str(FORMAT_VERSION),
-        "Method": record["method"],
-        "Weights": record["weights"] or "",
-        "Record": json.dumps(record, default=float),
-    }.items():
-        corrected.SetAttribute(PREFIX + name, value)
+    corrected.SetAttribute(ROLE, "Corrected")
+    description = str(FORMAT_VERSION), record["method"], record["weights"] or "", json.dumps(record, default=float)
+    for key, value in zip(_DESCRIPTION, description):
+        corrected.SetAttribute(PREFIX + key, value)
     outputs = OutputNodes(corrected)
     outputs.recordBlend(0.5, 1.0)
-    addBeside(inputNode, corrected, title)
+    watchResults(inputNode.GetScene())
+    addBeside(inputNode, corrected, name)
     corrected.SetNodeReferenceID(PREFIX + "Input", inputNode.GetID())
-    for role, name, listed in (
-        ("Attention", _("{name} attention ({kind})"), True),
-        ("Labels", _("{name} labels"), True),
-        ("Unblended", _("{name} (unblended, for the sliders)"), False),
-        ("Original", _("{name} (input slice)"), False),
-    ):
-        if role in volumes:
-            volumes[role].SetAttribute(PREFIX + "Role", role)
-            name = name.format(name=corrected.GetName(), kind=record["attentionName"])
-            outputs.attach(role, addBeside(inputNode, volumes[role], name, listed))
-    display = inputNode.GetDisplayNode()
-    if display is None or display.GetAutoWindowLevel():  # Metal stretches an automatic window until tissues look alike.
-        setWindowHU(outputs, corrected, SOFT_TISSUE)
-    else:
-        setWindow(corrected, display.GetWindow(), display.GetLevel())
-    setWindow(outputs.attention, 1, 0.5)
-    setWindowHU(outputs, outputs.unblended, SOFT_TISSUE)
-    colourLabels(outputs.labels)
+    for role, node in volumes.items():
+        if node is not corrected:
+            outputs.add(role, node)
+    for node in filter(None, (corrected, outputs.unblended)):
+        outputs.setWindowHU(node, *Colours.SOFT_TISSUE)
+    if Colours.hasOwnWindow(inputNode):
+        Colours.setWindow(corrected, inputNode.GetDisplayNode().GetWindow(), inputNode.GetDisplayNode().GetLevel())
+    if outputs.attention:
+        Colours.setWindow(outputs.attention, 1, 0.5)
+    if outputs.uncertainty:
+        Colours.colourUncertainty(outputs.uncertainty)
+    Colours.colourLabels(outputs.labels)
     return outputs
 
 
-def setWindow(node: Volume, window: float, level: float) -> None:
-    node.CreateDefaultDisplayNodes()
-    node.GetDisplayNode().AutoWindowLevelOff()
-    node.GetDisplayNode().SetWindowLevel(window, level)
+def disownClones(scene: slicer.vtkMRMLScene) -> None:
+    """Make a clone of a result a plain volume. It has the result's attributes, and refers to the same parts."""
+    roles, claimed = [PREFIX + role for role in _UNLISTED + _LISTED], set[str]()
+    for node in nodesOfClass(scene, SCALAR):
+        if node.GetAttribute(ROLE) == "Corrected":
+            parts = set(filter(None, map(node.GetNodeReferenceID, roles)))
+            if parts & claimed:
+                node.SetAttribute(ROLE, "Clone")
+                for role in (*roles, PREFIX + "Segmentation"):
+                    node.RemoveNodeReferenceIDs(role)
+            claimed |= parts
 
 
-def setWindowHU(outputs: OutputNodes, node: Volume, preset: tuple[float, float]) -> None:
-    setWindow(node, preset[0] * outputs.record["perHU"], outputs.stored(preset[1]))
+@vtk.calldata_type(vtk.VTK_OBJECT)
+def _onRemoving(scene: slicer.vtkMRMLScene, event: str, node: slicer.vtkMRMLNode) -> None:
+    if node.GetAttribute(ROLE) == "Corrected" and not scene.IsClosing():
+        disownClones(scene)
+        for role in _UNLISTED:
+            removeNode(OutputNodes(node).part(role))
 
 
-def colourLabels(node: slicer.vtkMRMLLabelMapVolumeNode) -> None:
-    """Give a label map the scene's one table of names and colours, which is made on first use."""
-    scene, mark = node.GetScene(), PREFIX + "LabelColours"
-    table = next((one for one in nodesOfClass(scene, "vtkMRMLColorTableNode") if one.GetAttribute(mark)), None)
-    if table is None:
-        table = slicer.vtkMRMLColorTableNode()
-        table.SetName(_("Metal artifact labels"))
-        table.SetAttribute(mark, "1")
-        table.SetTypeToUser()
-        table.HideFromEditorsOff()  # Hidden nodes are left out of saved scenes.
-        table.SetNumberOfColors(4)
-        table.SetColor(0, _("Background"), 0.0, 0.0, 0.0, 0.0)
-        table.SetColor(MILD, _("Mild artifact"), 1.0, 0.85, 0.2, 1.0)
-        table.SetColor(SEVERE, _("Severe artifact"), 0.9, 0.25, 0.1, 1.0)
-        table.SetColor(METAL, _("Metal"), 0.2, 0.6, 1.0, 1.0)
-        scene.AddNode(table)
-    node.GetDisplayNode().SetAndObserveColorNodeID(table.GetID())
+def watchResults(scene: slicer.vtkMRMLScene) -> None:
+    """From now on, deleting a result deletes its working copies."""
+    if not hasattr(scene, "metalArtifactObserver"):
+        scene.metalArtifactObserver = scene.AddObserver(scene.NodeAboutToBeRemovedEvent, _onRemoving)

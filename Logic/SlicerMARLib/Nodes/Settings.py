@@ -1,4 +1,7 @@
-"""The panel's settings, which live in a module's parameter node and are saved with the scene."""
+"""The panel's settings, which live in a module's parameter node and are saved with the scene.
+
+Slicer's parameterNodeWrapper is not used. Its selectors take the scene's changes for the user's, and it needs Qt.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,15 @@ from typing import Any
 
 import slicer
 
+from ctmar.segments import BONE_HU
 from SlicerMARLib.Nodes.OutputNodes import FORMAT_VERSION
 
 DEFAULTS: dict[str, Any] = {
+    "allFrames": True,
     "metalSource": "automatic",  # Or "threshold" or "segment".
     "metalThreshold": 2500.0,
     "metalSegmentID": "",
-    "method": "",  # The module's own, or "nmar" or "li".
+    "method": "",  # The module's own, or another of `ctmar.METHODS`.
     "device": "auto",
     "weights": "",
     "values": "check",  # Or "hu", or "given" for the next two.
@@ -22,7 +27,8 @@ DEFAULTS: dict[str, Any] = {
     "tau": 1.0,
     "view": "corrected",  # Or "difference".
     "showLabels": False,
-    "boneThreshold": 200.0,
+    "showUncertainty": False,
+    "boneThreshold": BONE_HU,
 }
 NODES = ("input", "metalSegmentation", "roi", "result")
 
@@ -54,6 +60,12 @@ class Settings:
         else:
             self.node.SetParameter(name, str(type(DEFAULTS[name])(value)))
         self.node.SetParameter("format", str(FORMAT_VERSION))
+
+    def snapshot(self) -> list[Any]:
+        """Differs from an earlier one if a setting has changed, or the input or the region was edited."""
+        volume, roi = self["input"], self["roi"]
+        edited = (volume and volume.GetImageData(), roi)
+        return [*(self[name] for name in (*DEFAULTS, *NODES)), *(one.GetMTime() for one in edited if one)]
 
     def reset(self) -> None:
         self.node.UnsetAllParameters()

@@ -11,38 +11,48 @@ from SlicerMARLib.Nodes.Settings import DEFAULTS, NODES, Settings
 
 
 class Binding:
-    """Calls `onEdit` with the changed settings when the user edits a control, and not when `show` does."""
+    """Calls `onEdit` with a setting and its value when the user changes a control, and not when `show` does.
 
-    def __init__(self, controls: dict[str, Any], onEdit: Callable[[dict[str, Any]], None]) -> None:
-        self._controls, self._onEdit, self._showing = controls, onEdit, True
+    A node selector also moves by itself as the scene changes. That only calls `onStray`, so that it is put back.
+    """
+
+    def __init__(
+        self, controls: dict[str, Any], onEdit: Callable[[str, Any], None], onStray: Callable[[], None]
+    ) -> None:
+        self._controls, self._onEdit, self._onStray, self._muted = controls, onEdit, onStray, True
+        self._segments: list[tuple[str, str]] = []
         for name, widget in controls.items():
             self._connect(name, widget)
-        self._showing = False
+        self._muted = False
 
     def show(self, settings: Settings) -> None:
-        self._showing = True
+        self._muted = True
         try:
+            self._listSegments(settings["metalSegmentation"])
             for name, widget in self._controls.items():
-                _setValue(name, widget, settings)
+                _setValue(name, widget, settings[name])
         finally:
-            self._showing = False
+            self._muted = False
+
+    def release(self) -> None:
+        """Reload only hides the old widgets, which would go on following the scene."""
+        self._muted = True
+        for name in NODES:
+            self._controls[name].setMRMLScene(None)
 
     def _connect(self, name: str, widget: Any) -> None:
         def edited(value: Any) -> None:
-            if not self._showing:
-                self._onEdit({name: value})
+            if not self._muted:
+                self._onEdit(name, value)
 
-        def segmentEdited() -> None:
-            if not self._showing:  # Both at once, since the widget's two signals come in no promised order.
-                self._onEdit({"metalSegmentation": widget.currentNode(), name: widget.currentSegmentID()})
+        def strayed() -> None:
+            if not self._muted:
+                self._onStray()
 
         if name in NODES:
             widget.setMRMLScene(slicer.mrmlScene)
-            widget.connect("currentNodeChanged(vtkMRMLNode*)", edited)
-        elif name == "metalSegmentID":
-            widget.setMRMLScene(slicer.mrmlScene)
-            widget.connect("currentNodeChanged(vtkMRMLNode*)", segmentEdited)
-            widget.connect("currentSegmentChanged(QString)", segmentEdited)
+            widget.connect("nodeActivated(vtkMRMLNode*)", edited)
+            widget.connect("currentNodeChanged(vtkMRMLNode*)", strayed)
         elif name == "weights":
             widget.connect("currentPathChanged(QString)", edited)
         elif isinstance(DEFAULTS[name], bool):
@@ -52,16 +62,20 @@ class Binding:
         else:
             widget.connect("currentIndexChanged(int)", lambda index: edited(widget.itemData(index)))
 
+    def _listSegments(self, node: Any) -> None:
+        identifiers = node.GetSegmentation().GetSegmentIDs() if node else ()
+        segments = [(node.GetSegmentation().GetSegment(one).GetName(), one) for one in identifiers]
+        if segments != self._segments:
+            self._segments, box = segments, self._controls["metalSegmentID"]
+            box.clear()
+            for title, identifier in segments:
+                box.addItem(title, identifier)
 
-def _setValue(name: str, widget: Any, settings: Settings) -> None:
-    value = settings[name]
+
+def _setValue(name: str, widget: Any, value: Any) -> None:
     if name in NODES:
-        widget.setCurrentNode(value)
-    elif name == "metalSegmentID":
-        if widget.currentNode() is not settings["metalSegmentation"]:
-            widget.setCurrentNode(settings["metalSegmentation"])
-        if widget.currentNode() and widget.currentSegmentID() != value:
-            widget.setCurrentSegmentID(value)
+        if widget.currentNode() is not value:
+            widget.setCurrentNode(value)
     elif name == "weights":
         if widget.currentPath != value:  # Setting it again would move the cursor of someone typing.
             widget.currentPath = value
@@ -70,4 +84,4 @@ def _setValue(name: str, widget: Any, settings: Settings) -> None:
     elif isinstance(value, float):
         widget.value = value
     else:
-        widget.currentIndex = max(0, widget.findData(value))
+        widget.currentIndex = widget.findData(value)

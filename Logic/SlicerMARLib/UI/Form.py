@@ -8,26 +8,32 @@ import ctk
 import qt
 import slicer
 
+from ctmar import METHODS
+from ctmar.names import TITLES
+from SlicerMARLib.Nodes.OutputNodes import ROLE
 from SlicerMARLib.Translation import tr as _
 
 
 class Form:
     """Widgets that show a setting are in `controls`, under the setting's name."""
 
-    def __init__(self, layout: Any, title: str) -> None:
+    def __init__(self, layout: Any, method: str) -> None:
         self.controls: dict[str, Any] = {}
         self._labels: dict[str, Any] = {}
         self._layout = layout
         self._addInput()
         self._addRunning()
         self._addResult()
-        self._addAdvanced(title)
+        self._addAdvanced(method)
         layout.addWidget(_text(_("Research software, not a medical device. Check results against the original scan.")))
         layout.addStretch(1)
 
     def showRow(self, name: str, visible: bool) -> None:
         self.controls[name].visible = visible
         self._labels[name].visible = visible
+
+    def showDevice(self, text: str) -> None:
+        self.deviceLabel.text = _("In use: {device}").format(device=text) if text else ""
 
     def _section(self, title: str, collapsed: bool = False) -> Any:
         section = ctk.ctkCollapsibleButton()
@@ -45,17 +51,17 @@ class Form:
     def _addInput(self) -> None:
         self.inputSection = self._section(_("Scan"))
         self._row("input", _("CT volume:"), _nodes("vtkMRMLScalarVolumeNode"), _("It is never changed."))
+        self._row("allFrames", _("Sequence:"), qt.QCheckBox(), _("Makes a new sequence. Or else, corrects this frame."))
         self.sampleButton = _button(_("Load sample"), _("A drawn phantom with implants. Nothing is downloaded."))
         self._rows.addRow("", self.sampleButton)
         sources = {"automatic": _("Find automatically"), "threshold": _("Threshold"), "segment": _("Segment")}
         self._row("metalSource", _("Metal:"), _choice(sources), _("The metal is shown in blue before you apply."))
         self._row("metalThreshold", _("From value:"), _slider(500, 30000, 0), _("All from this value up is metal."))
-        segments = slicer.qMRMLSegmentSelectorWidget()
-        segments.noneEnabled = True
-        segments.selectNodeUponCreation = False
-        self._row("metalSegmentID", _("Segment:"), segments, _("It should hold every implant that causes streaks."))
+        tip = _("The segment should hold every implant that causes streaks.")
+        self._row("metalSegmentation", _("Segmentation:"), _nodes("vtkMRMLSegmentationNode"), tip)
+        self._row("metalSegmentID", _("Segment:"), qt.QComboBox(), tip)
         self.metalLabel = _text("")
-        self._rows.addRow("", self.metalLabel)
+        self._rows.addRow(self.metalLabel)
         self._row("roi", _("Only inside:"), _nodes("vtkMRMLMarkupsROINode"), _("An optional ROI from Markups."))
 
     def _addRunning(self) -> None:
@@ -71,31 +77,39 @@ class Form:
     def _addResult(self) -> None:
         self.resultSection = self._section(_("Result"))
         results = _nodes("vtkMRMLScalarVolumeNode")
-        results.addAttribute("vtkMRMLScalarVolumeNode", "MetalArtifactReduction.Role", "Corrected")
+        results.addAttribute("vtkMRMLScalarVolumeNode", ROLE, "Corrected")
         self._row("result", _("Result:"), results, _("Every run is kept, so that you can compare methods."))
+        self.notesLabel = _text("")
+        self._rows.addRow(self.notesLabel)
         views = {"corrected": _("Before and after"), "difference": _("Before and difference")}
         self._row("view", _("Show:"), _choice(views), _("The difference is what the correction added, ±200 HU."))
         self.softTissueButton = _button(_("Soft tissue"), _("Window 400, level 40."))
         self.boneButton = _button(_("Bone"), _("Window 1800, level 400."))
         self._rows.addRow(_("Window:"), _sideBySide(self.softTissueButton, self.boneButton))
-        labels = qt.QCheckBox(_("Yellow: mild. Red: severe. Blue: metal."))
-        self._row("showLabels", _("Artifact labels:"), labels, _("Mild is from 30 HU, and severe from 100 HU."))
-        tip = _("Artifacts above this size (1 is 200 HU) are corrected in full. It has no effect while τ is 1.")
+        labels = self.controls["showLabels"] = qt.QCheckBox(_("Artifact labels"))
+        labels.toolTip = _("On the left. Yellow: mild, from 30 HU. Red: severe, from 100 HU. Blue: metal.")
+        uncertainty = self.controls["showUncertainty"] = qt.QCheckBox(_("Uncertainty"))
+        uncertainty.toolTip = _("On the right: the error that is expected to remain. NMAR and LI have none.")
+        self._rows.addRow(_("Overlay:"), _sideBySide(labels, uncertainty))
+        tip = _("The share of the correction that is applied below the attention threshold: 0 is none and 1 is all.")
+        self._row("tau", _("Strength (τ):"), _slider(0, 1, 2), tip)
+        tip = _("Artifacts above this size (1 is 200 HU) are corrected in full. Lower τ to use it.")
         self._row("attentionThreshold", _("Attention threshold:"), _slider(0, 1, 2), tip)
-        tip = _("The share of the correction that is applied below the threshold: 0 is none and 1 is all.")
-        self._row("tau", _("Strength elsewhere (τ):"), _slider(0, 1, 2), tip)
         self._row("boneThreshold", _("Bone from (HU):"), _slider(100, 1500, 0), _("Lower it for porous bone."))
-        self.segmentButton = _button(_("Segment metal and bone"), _("Makes a segmentation from the result."))
-        self._rows.addRow(self.segmentButton)
+        self.segmentButton = _button(_("Show in 3D"), _("Segments bone and implant. Your edits of them are kept."))
+        self.saveButton = _button(_("Save models…"), _("Writes bone.stl and metal.stl, with your edits."))
+        self.exportButton = _button(_("Export DICOM…"), _("Writes the result as a new series in the input's study."))
+        self._rows.addRow(_sideBySide(self.segmentButton, self.saveButton, self.exportButton))
 
-    def _addAdvanced(self, title: str) -> None:
+    def _addAdvanced(self, own: str) -> None:
         self.advancedSection = self._section(_("Advanced"), collapsed=True)
-        methods = {"": title, "nmar": _("NMAR, for comparison"), "li": _("LI, for comparison")}
-        self._row("method", _("Method:"), _choice(methods), _("NMAR and LI are classical methods without a network."))
+        others = {name: _("{method}, for comparison").format(method=TITLES[name]) for name in METHODS if name != own}
+        tip = _("NMAR and LI are classical methods without a network.")
+        self._row("method", _("Method:"), _choice({"": TITLES[own], **others}), tip)
         devices = {"auto": _("Automatic"), "cpu": _("CPU"), "cuda": _("NVIDIA GPU")}
         self._row("device", _("Device:"), _choice(devices), _("Automatic takes the GPU when it works."))
         self.deviceLabel = _text("")
-        self._rows.addRow(_("In use:"), self.deviceLabel)
+        self._rows.addRow(self.deviceLabel)  # Across both columns: beside a label, Qt clips wrapped text.
         weights = ctk.ctkPathLineEdit()
         weights.filters = ctk.ctkPathLineEdit.Files
         self._row("weights", _("Own weights:"), weights, _("Leave it empty for the weights that come with the module."))

@@ -31,7 +31,7 @@ class Runner:
         self.cancel(keepWarm=True)
         try:
             self.run, self._onResult = begin(), onResult
-            self._timer.start()
+            self._timer.start(0)
         except Exception as error:
             self._onError(error)
         self._onChange()
@@ -53,7 +53,7 @@ class Runner:
                 self.run = None
                 self._onResult(run.result)
             else:
-                self._timer.start()
+                self._timer.start(POLL_MILLISECONDS if run.waiting else 1)
         except Exception as error:
             self.run = None
             self._onError(error)

@@ -12,14 +12,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Mapping
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ctmar import MarError, errors
+from SlicerMARLib.Steps import WORKING, Steps
 from SlicerMARLib.Translation import tr as _
+from SlicerMARLib.Worker import Arrays
 from SlicerMARLib.Worker.Folders import SOURCES, kernelCache, packageFolder
 
 IDLE_SECONDS = 300.0
@@ -33,7 +36,9 @@ class Worker:
     def __init__(self) -> None:
         self.process: subprocess.Popen[bytes] | None = None
         self.folder = Path()
-        self.jobs: list[Job] = []
+        self.jobs: list[WorkerJob] = []
+        self.warmFor: set[str] = set()
+        """The methods that this process has run, whose code is therefore loaded and compiled."""
         self._numbers = itertools.count()
         self._lastUsed = 0.0
 
@@ -41,31 +46,15 @@ class Worker:
     def running(self) -> bool:
         return self.process is not None and self.process.poll() is None
 
-    def submit(self, task: str, arrays: dict[str, np.ndarray | None] | None = None, **request: Any) -> Job:
-        """Queue one of the functions of Tasks."""
+    def newJob(self) -> WorkerJob:
         aboutToEnd = not self.jobs and time.monotonic() - self._lastUsed > 0.8 * IDLE_SECONDS
         if aboutToEnd or not self.running:
             self.stop()
             self._start()
-        assert self.process is not None and self.process.stdin is not None
-        job = Job(self, self.folder / str(next(self._numbers)))
-        self.jobs.append(job)
-        try:
-            job.folder.mkdir()
-            for name, array in (arrays or {}).items():
-                if array is not None:
-                    np.save(job.folder / name, array)
-            (job.folder / "events").touch()
-            (job.folder / "request").write_text(json.dumps({"task": task, **request}, default=float), "ascii")
-            self.process.stdin.write(f"{job.folder.name}\n".encode())
-        except BaseException as error:
-            job.cancel()
-            if isinstance(error, OSError):
-                raise MarError(_explain("OSError", str(error))) from error
-            raise
-        return job
+        self.jobs.append(WorkerJob(self, self.folder / str(next(self._numbers))))
+        return self.jobs[-1]
 
-    def release(self, job: Job) -> None:
+    def release(self, job: WorkerJob) -> None:
         if job in self.jobs:
             self.jobs.remove(job)
         self._lastUsed = time.monotonic()
@@ -77,7 +66,7 @@ class Worker:
 
     def stop(self) -> None:
         """End the process, which frees the GPU, and remove its files."""
-        process, self.process, self.jobs = self.process, None, []
+        process, self.process, self.jobs, self.warmFor = self.process, None, [], set()
         if process is None:
             return
         assert process.stdin is not None
@@ -119,11 +108,28 @@ class Worker:
             )
 
 
-class Job:
+class WorkerJob:
     def __init__(self, worker: Worker, folder: Path) -> None:
         self.worker, self.folder = worker, folder
         self.result: dict[str, Any] | None = None
         self._read = 0
+
+    def submit(self, task: str, arrays: Mapping[str, np.ndarray | None], request: dict[str, Any]) -> Steps[None]:
+        """Queue one of the functions of Tasks."""
+        process = self.worker.process
+        assert process is not None and process.stdin is not None
+        try:
+            self.folder.mkdir()
+            for name, array in arrays.items():
+                if array is not None:
+                    with closing(Arrays.write(self.folder, name, array)) as planes:
+                        yield from (WORKING for _plane in planes)
+            (self.folder / "events").touch()
+            (self.folder / "request").write_text(json.dumps({"task": task, **request}, default=float), "ascii")
+            process.stdin.write(f"{self.folder.name}\n".encode())
+        except OSError as error:
+            self.cancel()
+            raise MarError(_explain("OSError", str(error))) from error
 
     def poll(self) -> list[dict[str, Any]]:
         """The events since the last call. Sets `result` once there is one, and raises MarError if the job failed."""
@@ -148,9 +154,9 @@ class Job:
             raise MarError(" ".join([message, *(f"({line.strip()})" for line in self.worker.output()[-1:])]))
         return events
 
-    def array(self, name: str) -> np.ndarray:
+    def array(self, name: str) -> Any:
         """A view of a file, to be copied and let go before the job is closed: Windows cannot remove it till then."""
-        return np.load(self.folder / f"{name}.npy", mmap_mode="r")
+        return Arrays.read(self.folder, name, mapped=True)
 
     def close(self) -> None:
         """Remove the job's files. An unfinished job is dropped at its next report, and the process stays warm."""

@@ -24,9 +24,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 
-def install(folder: Path, report: Callable[..., None], arguments: list[str]) -> dict[str, Any]:
-    """pip runs inside this process, so that ending the process ends it, and its downloads go with the job's folder."""
-    sys.argv, tempfile.tempdir = ["pip", *arguments], str(folder)
+def pip(folder: Path, report: Callable[..., None], arguments: list[str], scratch: str) -> dict[str, Any]:
+    """It runs inside this process, so that ending the process ends it."""
+    sys.argv, tempfile.tempdir = ["pip", *arguments], scratch
     try:
         runpy.run_module("pip", run_name="__main__")
     except SystemExit as ended:
@@ -42,7 +42,7 @@ def runJob(folder: Path) -> None:
     try:
         request = json.loads((folder / "request").read_text("ascii"))
         name = request.pop("task")
-        task = install if name == "install" else getattr(__import__("Tasks"), name)
+        task = pip if name == "pip" else getattr(__import__("Tasks"), name)
         report(result=task(folder, report, **request))
     except Exception as error:
         if folder.is_dir():

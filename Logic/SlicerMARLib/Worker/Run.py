@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 from ctmar import MarError
 from ctmar.api import Progress
+from SlicerMARLib.Steps import WAITING, Steps
 from SlicerMARLib.Translation import tr as _
-from SlicerMARLib.Worker.Client import Job
+from SlicerMARLib.Worker.Client import Worker, WorkerJob
 
 T = TypeVar("T")
-Steps = Generator[None, None, T]
+_STEP_SECONDS = 0.025
 
 
 class Cancelled(MarError):
@@ -27,7 +28,11 @@ class Run(Generic[T]):
 
     def __init__(self, steps: Callable[[Run[T]], Steps[T]], stillWanted: Callable[[], bool] = lambda: True) -> None:
         self.finished = False
+        self.waiting = False
+        """Whether the next step depends on the worker process, so that there is no hurry to poll."""
         self.done, self.total = 0, 0
+        self.frame, self.frames = 0, 0
+        """For a sequence, the frame that `done` and `total` count the slices of, from 0."""
         self.device = ""
         """Where the work is being done, and why there."""
         self.detail = ""
@@ -39,7 +44,8 @@ class Run(Generic[T]):
 
     @property
     def secondsLeft(self) -> float | None:
-        return None if self._secondsEach is None else self._secondsEach * (self.total - self.done)
+        later = self.total * max(0, self.frames - self.frame - 1)
+        return None if self._secondsEach is None else self._secondsEach * (self.total - self.done + later)
 
     def poll(self) -> bool:
         """Take the next short step, and say whether `result` is ready. Raises MarError if the work failed."""
@@ -48,8 +54,11 @@ class Run(Generic[T]):
         if not self._stillWanted():
             self.cancel()
             raise Cancelled(_("The volume was removed, so the work was stopped."))
+        deadline = time.perf_counter() + _STEP_SECONDS
         try:
-            next(self._steps)
+            while (working := next(self._steps)) and time.perf_counter() < deadline:
+                pass
+            self.waiting = not working
         except StopIteration as stop:
             if self._over:
                 raise Cancelled(_("Cancelled.")) from None
@@ -66,7 +75,7 @@ class Run(Generic[T]):
             while not self.poll():
                 if progress and (self.done, self.total) != reported:
                     progress(*(reported := (self.done, self.total)))
-                time.sleep(0.01)
+                time.sleep(0.01 if self.waiting else 0)
         finally:
             self.cancel()
         return self.result
@@ -77,8 +86,9 @@ class Run(Generic[T]):
         self._steps.close()
 
     @contextmanager
-    def owning(self, job: Job) -> Generator[Job, None, None]:
-        """Remove the job's files however the block is left."""
+    def job(self, worker: Worker) -> Generator[WorkerJob, None, None]:
+        """A new job, whose files are removed however the block is left."""
+        job = worker.newJob()
         try:
             yield job
         except GeneratorExit:
@@ -90,15 +100,19 @@ class Run(Generic[T]):
             if not job.worker.running:
                 job.worker.stop()
 
-    def follow(self, job: Job) -> Steps[dict[str, Any]]:
-        """Yield until the job has its result."""
+    def perform(
+        self, job: WorkerJob, task: str, arrays: Mapping[str, Any] | None = None, **request: Any
+    ) -> Steps[dict[str, Any]]:
+        """Have the worker do one of the functions of Tasks, and yield until it has the result."""
+        yield from job.submit(task, arrays or {}, request)
+        self._firstDone = None
         while job.result is None:
             for event in job.poll():
                 self.device = event.get("device", self.device)
                 if "done" in event:
                     self.done, self.total = event["done"], event["total"]
                     self._estimate(event["time"])
-            yield
+            yield WAITING
         return job.result
 
     def _estimate(self, now: float) -> None:
