@@ -51,7 +51,7 @@ def segment(run: Run[Any], worker: Worker, outputs: OutputNodes, boneThreshold: 
             job,
             "segment",
             {**arrays, "share": _layer(outputs, "MetalShare")},
-            scale=(record["water"], record["perHU"]),
+            scale={"water": record["water"], "per_hu": record["perHU"], **record.get("scale", {})},
             affine=Geometry.indexToRAS(volume).tolist(),
             spacing=place["spacing"],
             direction=place["direction"],

@@ -120,7 +120,8 @@ class Blender:
         for axis, index in planes:
             at = (slice(None),) * axis + (slice(index, index + 1),)
             parts, target = [np.ascontiguousarray(source[at]) for source in sources], shown[at]
-            edited = self._markEdits(at, target != self._lastWritten(at, parts))
+            expected = self._lastWritten(at, parts)
+            edited = self._markEdits(at, _differs(target, expected))
             np.copyto(target, _blend(parts, ..., self._blends[-1]), "unsafe", where=~edited)
             self._written[axis][index] = len(self._blends) - 1
             if difference:
@@ -169,6 +170,10 @@ class Blender:
 def _blend(sources: list[np.ndarray], at: Any, blend: tuple[float, float]) -> np.ndarray:
     original, full, attention = (source[at] for source in sources)
     return ctmar.blend(original, full, attention, *blend)
+
+
+def _differs(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return (one != other) & ((one == one) | (other == other))  # Some scans are padded with NaN.
 
 
 def _isInput(voxels: np.ndarray, outputs: OutputNodes) -> bool:

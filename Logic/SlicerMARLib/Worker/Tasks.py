@@ -6,7 +6,7 @@ A task takes its job's folder, a function that reports events, and its request. 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import numpy as np
 
 import ctmar
 from ctmar.result import METAL
-from ctmar.volume.calibration import Scale, find_scale
+from ctmar.volume.calibration import find_scale
+from ctmar.volume.scale import Scale
 
 Report = Callable[..., None]
 
@@ -97,16 +98,17 @@ def correct(
         "weights": result.weights,
         "device": device if result.device != "cpu" or device.startswith("CPU") else "CPU.",
         "notes": result.notes,
+        "scale": asdict(result.scale),
         "version": ctmar.__version__,
         **_summary(result.metal, axis, result.scale),
     }
 
 
-def segment(folder: Path, report: Report, scale: list[float], affine: Any, **options: Any) -> dict[str, Any]:
+def segment(folder: Path, report: Report, scale: dict[str, Any], affine: Any, **options: Any) -> dict[str, Any]:
     from ctmar.segments import bone
 
     metal = Arrays.read(folder, "layers") == METAL
-    labels = bone.segment(Arrays.read(folder, "scan"), metal, scale=Scale(*scale), **options)
+    labels = bone.segment(Arrays.read(folder, "scan"), metal, scale=Scale(**scale), **options)
     _save(folder, labels=labels)
     return mesh(folder, report, affine)
 
