@@ -5,14 +5,18 @@ from __future__ import annotations
 import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ctmar.errors import MarError
+from ctmar.segments import BONE_HU, Segment
 from ctmar.volume.foreign import repack
-from ctmar.volume.orientation import affine_of
+from ctmar.volume.orientation import affine_of, direction_of, spacing_of
 from ctmar.volume.scale import Scale
+
+if TYPE_CHECKING:
+    from ctmar.segments.surfaces import Mesh
 
 FULL_ATTENTION_HU = 200.0
 MILD_HU, SEVERE_HU = 30.0, 100.0
@@ -31,12 +35,16 @@ def cast_like(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return values.astype(dtype)
 
 
+def check_blend(threshold: float, tau: float) -> None:
+    if not (0 <= threshold <= 1 and 0 <= tau <= 1):
+        raise MarError(f"The threshold ({threshold}) and tau ({tau}) must lie between 0 and 1.")
+
+
 def blend(
     original: np.ndarray, corrected: np.ndarray, attention: np.ndarray, threshold: float = 0.5, tau: float = 1.0
 ) -> np.ndarray:
     """The full correction where attention exceeds `threshold`, and the share `tau` of it elsewhere."""
-    if not (0 <= threshold <= 1 and 0 <= tau <= 1):
-        raise MarError(f"The threshold ({threshold}) and tau ({tau}) must lie between 0 and 1.")
+    check_blend(threshold, tau)
     if tau == 1 or corrected.size == 0:
         return corrected.copy()
     blended = np.empty(corrected.shape, corrected.dtype)
@@ -70,6 +78,13 @@ def blend(
                 )
             )
     return blended
+
+
+class Volumes(NamedTuple):
+    """How much of a scan, leaving out the metal, had an artifact of at least `MILD_HU`, and is still doubtful."""
+
+    artifact: float
+    uncertain: float | None
 
 
 @dataclass(frozen=True)
@@ -122,3 +137,31 @@ class Result:
         labels[self.attention >= SEVERE_HU / FULL_ATTENTION_HU] = SEVERE
         labels[self.metal] = METAL
         return labels
+
+    @property
+    def doubtful(self) -> np.ndarray | None:
+        """Where the corrected tissue is probably still wrong by over 100 HU."""
+        return None if self.uncertainty is None else (self.uncertainty > DOUBTFUL_HU) & ~self.metal
+
+    def volumes_cm3(self) -> Volumes:
+        def volume(layer: np.ndarray, exceeds: np.ufunc, limit: float) -> float:
+            count = sum(np.count_nonzero(exceeds(part, limit) & ~metal) for part, metal in zip(layer, self.metal))
+            return round(float(count * abs(np.linalg.det(self.lps_affine)) / 1000), 2)
+
+        return Volumes(
+            volume(self.attention, np.greater_equal, MILD_HU / FULL_ATTENTION_HU),
+            None if self.uncertainty is None else volume(self.uncertainty, np.greater, DOUBTFUL_HU),
+        )
+
+    def segment(self, bone_threshold: float = BONE_HU) -> np.ndarray:
+        """1 for metal and 2 for solid bone. The threshold is in HU, whatever the scan's scale."""
+        from ctmar.segments.bone import segment
+
+        geometry = spacing_of(self.lps_affine), direction_of(self.lps_affine)
+        return segment(self.corrected, self.metal, *geometry, bone_threshold=bone_threshold, scale=self.scale)
+
+    def surfaces(self, segments: np.ndarray | None = None) -> dict[Segment, Mesh]:
+        """The meshes of metal and bone, in mm in LPS, from `segment()` or from the labels given."""
+        from ctmar.segments.surfaces import surfaces
+
+        return surfaces(self.segment() if segments is None else segments, self.lps_affine, self.metal_share)

@@ -8,7 +8,7 @@ from skimage.measure import euler_number
 import ctmar
 from ctmar.segments import masks, tunnels
 from ctmar.segments.bone import segment
-from ctmar.volume.calibration import Scale
+from ctmar.volume.scale import Scale
 
 SPACING = (2.0, 0.8, 0.8)
 Z, Y, X = np.meshgrid(2.0 * np.arange(-10, 10), *[0.8 * np.arange(-60, 60)] * 2, indexing="ij")
@@ -80,6 +80,12 @@ def test_metal_has_no_coat_but_bone_reaches_it():
     in_flesh, in_bone = disc(3, 0, 25), disc(3, 0, -15)
     bone = bone_of(scan((disc(12, 0, -15), 500), (in_flesh | in_bone, 9000)), in_flesh | in_bone)
     assert not bone[disc(9, 0, 25)].any() and bone[disc(10, 0, -15) & ~in_bone].all()
+
+
+def test_a_plated_shaft_is_solid_and_a_loop_of_wire_is_not():
+    plate, loop = disc(17, 0, -18) & ~disc(8, 0, -18) & (np.abs(Y) < 7) & (X > -18), disc(9, 0, 25) & ~disc(7, 0, 25)
+    bone = bone_of(scan((disc(13, 0, -18), 1200), (disc(9, 0, -18), 20), (plate | loop, 3071)), plate | loop)
+    assert bone[disc(7, 0, -18)].all() and not bone[X > 0].any()
 
 
 def test_a_sleeve_on_a_rod_is_not_bone_and_a_thin_bone_round_a_nail_is():

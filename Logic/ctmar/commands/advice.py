@@ -6,7 +6,7 @@ from ctmar import errors
 
 _ADVICE: dict[type, str] = {
     errors.UnknownScaleError: "Use --calibrate AIR TISSUE or --assume-hu.",
-    errors.ClippedError: "Use --metal or --metal-threshold.",
+    errors.ClippedError: "Use --metal-threshold or, for one scan, --metal.",
     errors.SeriesChoiceError: "Use --series.",
     errors.GapError: "For DICOM, name a folder as the output, or use --format dicom in a batch.",
     errors.OutputExistsError: "To replace it, pass --overwrite.",

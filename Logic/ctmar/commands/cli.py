@@ -14,9 +14,18 @@ from typing import Any, NoReturn
 
 from ctmar import METHODS, MarError, __version__
 from ctmar.commands.advice import explain
+from ctmar.segments import BONE_HU
 from ctmar.volume.checks import OUT_OF_MEMORY
 
 FAILED, MISUSED, INTERRUPTED = 1, 2, 130
+_EXTRAS = {
+    "labels": ("FILE", "a label map: 1 mild artifact, 2 severe, 3 metal"),
+    "attention": ("FILE", "the artifact's size, from 0 to 1 at 200 HU"),
+    "uncertainty": ("FILE", "the error that is expected to remain, in HU"),
+    "segments": ("FILE", "1 metal and 2 bone: named in .seg.nrrd, or as DICOM SEG in .dcm"),
+    "models": ("FOLDER", "bone.stl and metal.stl"),
+    "report": ("FILE.html", "a page that shows the result"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,6 +65,20 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         help="the values of air and soft tissue in a scan that is not in HU (default: from the histogram)",
     )
     scale.add_argument("--assume-hu", action="store_true", help="take the values as HU, whatever they look like")
+    parser.add_argument(
+        "--blend",
+        nargs=2,
+        type=float,
+        metavar=("THRESHOLD", "TAU"),
+        help="correct fully where attention exceeds THRESHOLD, and by the share TAU elsewhere",
+    )
+    parser.add_argument(
+        "--bone-threshold",
+        type=float,
+        default=BONE_HU,
+        metavar="HU",
+        help="for segments and models (default: %(default)g)",
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace existing outputs (never an input)")
 
 
@@ -77,11 +100,22 @@ def _parser() -> argparse.ArgumentParser:
     correct.add_argument("input", type=_path, metavar="INPUT", help="a CT scan: a file, or a folder of DICOM files")
     correct.add_argument("output", metavar="OUTPUT", help="a file, or a folder or name without extension for DICOM")
     correct.add_argument("--series", metavar="N", help="the series number or UID, where the folder holds several")
-    correct.add_argument("--labels", type=_path, metavar="FILE", help="also write 1 mild artifact, 2 severe, 3 metal")
-    correct.add_argument(
-        "--attention", type=_path, metavar="FILE", help="also write the artifact's size, from 0 to 1 at 200 HU"
+    for extra, (value, meaning) in _EXTRAS.items():
+        correct.add_argument(f"--{extra}", type=_path, metavar=value, help=f"also write {meaning}")
+    region = correct.add_mutually_exclusive_group()
+    region.add_argument(
+        "--region",
+        type=_path,
+        metavar="FILE",
+        help="correct only inside this mask, or this ROI from Slicer (.mrk.json)",
     )
-    correct.add_argument("--report", type=_path, metavar="FILE.html", help="also write a page that shows the result")
+    region.add_argument(
+        "--box",
+        nargs=6,
+        type=float,
+        metavar=("L1", "P1", "S1", "L2", "P2", "S2"),
+        help="correct only between two opposite corners, in mm in LPS",
+    )
     correct.add_argument("--metal", type=_path, metavar="MASK", help="a label map that is non-zero on the metal")
     _add_settings(correct)
     correct.set_defaults(run=_correct)
@@ -89,16 +123,16 @@ def _parser() -> argparse.ArgumentParser:
     batch = commands.add_parser(
         "batch",
         help="correct every scan under a folder",
-        description="Correct every scan under a folder, and write summary.csv. Run it again to resume.",
+        description="Correct every scan under a folder, and write summary.csv and index.html. Run it again to resume.",
     )
     batch.add_argument("input", type=_path, metavar="IN_DIR", help="it is searched with its subfolders")
     batch.add_argument("output", type=_path, metavar="OUT_DIR", help="it mirrors the layout of IN_DIR")
     batch.add_argument(
         "--format", choices=("dicom", "nii.gz", "nii", "nrrd", "mha"), help="of the outputs (default: each input's own)"
     )
-    for extra in ("labels", "attention", "report"):
+    for extra, (_, meaning) in _EXTRAS.items():
         batch.add_argument(
-            f"--{extra}", dest="extras", action="append_const", const=extra, help=f"also write each scan's {extra}"
+            f"--{extra}", dest="extras", action="append_const", const=extra, help=f"also write {meaning}"
         )
     batch.add_argument("--cluster", "--dask", metavar="ADDRESS", help="run on your Dask scheduler, with shared storage")
     _add_settings(batch)
@@ -123,9 +157,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     """The fields of a `Job` that `_add_settings` has options for."""
-    names = ("method", "weights", "device", "metal_threshold", "overwrite")
+    names = ("method", "weights", "device", "metal_threshold", "bone_threshold", "overwrite")
     calibrate = tuple(arguments.calibrate) if arguments.calibrate else not arguments.assume_hu
-    return {"calibrate": calibrate, **{name: getattr(arguments, name) for name in names}}
+    blend = arguments.blend and tuple(arguments.blend)
+    return {"calibrate": calibrate, "blend": blend, **{name: getattr(arguments, name) for name in names}}
 
 
 def _correct(arguments: argparse.Namespace) -> None:
@@ -138,7 +173,8 @@ def _correct(arguments: argparse.Namespace) -> None:
         arguments.input,
         _path(arguments.output),
         dicom_output=arguments.output.endswith(("/", os.sep)),
-        **{name: getattr(arguments, name) for name in ("labels", "attention", "report", "metal", "series")},
+        region=tuple(arguments.box) if arguments.box else arguments.region,
+        **{name: getattr(arguments, name) for name in (*_EXTRAS, "metal", "series")},
         **_settings(arguments),
     )
     with progress_bar(job.method) as progress:
@@ -152,8 +188,9 @@ def _correct(arguments: argparse.Namespace) -> None:
 
 
 def _batch(arguments: argparse.Namespace) -> None:
-    from ctmar.commands.batch.journal import SUMMARY, Record
+    from ctmar.commands.batch.journal import Record
     from ctmar.commands.batch.run import run_batch
+    from ctmar.commands.batch.summary import INDEX, SUMMARY
     from ctmar.files.job import Job
 
     def announce(row: Record, count: int, total: int) -> None:
@@ -161,10 +198,12 @@ def _batch(arguments: argparse.Namespace) -> None:
 
     form = arguments.format if arguments.format in (None, "dicom") else f".{arguments.format}"
     settings = Job(arguments.input, arguments.output, **_settings(arguments))
-    rows = run_batch(settings, form, arguments.extras or (), arguments.cluster, announce)
+    rows, (summary, index) = run_batch(settings, form, arguments.extras or (), arguments.cluster, announce)
     counts = Counter(row["status"] for row in rows)
-    summary = arguments.output / SUMMARY
-    print(f"Wrote {summary}: {', '.join(f'{count} {status}' for status, count in sorted(counts.items()))}.")
+    for path, name in ((summary, SUMMARY), (index, INDEX)):
+        if path.name != name:
+            print(f"{name} was edited or is open in another program, so it is left as it was.")
+    print(f"Wrote {summary} and {index.name}: {', '.join(f'{n} {status}' for status, n in sorted(counts.items()))}.")
     if counts["failed"]:
         raise MarError(f"{counts['failed']} of {len(rows)} scans failed. {summary} gives each cause.")
 

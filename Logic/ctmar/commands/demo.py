@@ -16,10 +16,10 @@ from ctmar.errors import MarError
 from ctmar.files.outputs import check_outputs, staged_outputs
 from ctmar.names import TITLES
 from ctmar.phantom import Phantom, make_phantom
+from ctmar.report.colours import as_image, grey, heat
 from ctmar.result import Result
 
 NETWORKS = ("graphmar", "marmamba")
-WINDOW_HU = (-260, 340)
 BLOOM_PIXELS = 2
 _CAPTION_PIXELS = 30
 
@@ -33,28 +33,18 @@ def error_hu(phantom: Phantom, hu: np.ndarray) -> float:
     return float(np.sqrt(np.mean((hu[scored].astype(np.float64) - phantom.clean[scored]) ** 2)))
 
 
-def _grey(hu: np.ndarray) -> np.ndarray:
-    return np.interp(hu, WINDOW_HU, (0, 1))[..., np.newaxis].repeat(3, axis=-1)
-
-
-def _heat(result: Result) -> np.ndarray:
-    """Attention from black through red and yellow to white, over a dim copy of the anatomy."""
-    colour = (3 * result.attention[..., np.newaxis] - np.arange(3)).clip(0, 1)
-    return 0.75 * colour + 0.25 * _grey(result.corrected)
-
-
 def draw(phantom: Phantom, results: Sequence[Result]) -> Image.Image:
     """One row for each slice with metal, and one column each for before, after, the truth and the attention."""
     columns = [
-        (f"Before: error {error_hu(phantom, phantom.corrupted):.1f} HU", _grey(phantom.corrupted)),
-        *((f"{TITLES[r.method]}: error {error_hu(phantom, r.corrected):.1f} HU", _grey(r.corrected)) for r in results),
-        ("Without artifacts", _grey(phantom.clean)),
-        *((f"{TITLES[r.method]} attention: {r.attention_name}", _heat(r)) for r in results),
+        (f"Before: error {error_hu(phantom, phantom.corrupted):.1f} HU", grey(phantom.corrupted)),
+        *((f"{TITLES[r.method]}: error {error_hu(phantom, r.corrected):.1f} HU", grey(r.corrected)) for r in results),
+        ("Without artifacts", grey(phantom.clean)),
+        *((f"{TITLES[r.method]} attention: {r.attention_name}", heat(r.attention, r.corrected)) for r in results),
     ]
     size = phantom.clean.shape[-1]
     shown = phantom.metal.any(axis=(1, 2)), slice(size // 6, -size // 6)
     sheet = np.hstack([np.vstack(list(volume[shown][::-1])) for _, volume in columns])
-    picture = Image.fromarray(np.pad(np.rint(255 * sheet).astype(np.uint8), ((_CAPTION_PIXELS, 0), (0, 0), (0, 0))))
+    picture = as_image(np.pad(sheet, ((_CAPTION_PIXELS, 0), (0, 0), (0, 0))))
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(16)
     for index, (caption, _) in enumerate(columns):
         pen.text(((index + 0.5) * size, _CAPTION_PIXELS / 2), caption, fill="white", font=font, anchor="mm")

@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import ndimage
 
-from ctmar.errors import MarError
-from ctmar.segments import BONE, BONE_HU, METAL
+from ctmar.segments import BONE, BONE_HU, METAL, check_threshold
 from ctmar.segments.coats import find_sleeves, hide_metal
-from ctmar.segments.marrow import SPONGY_HU, between_marrow, fill_cavities, fill_marrow, find_canals
+from ctmar.segments.marrow import SPONGY_HU, between_marrow, fill_cavities, fill_marrow, fill_plated_shafts, find_canals
 from ctmar.segments.masks import (
     blur,
     blur_volume,
@@ -25,9 +24,9 @@ from ctmar.segments.masks import (
     shrink,
 )
 from ctmar.segments.tunnels import cut_threads, plug_tunnels
-from ctmar.volume.calibration import Scale
 from ctmar.volume.checks import checked_spacing
 from ctmar.volume.orientation import Orientation
+from ctmar.volume.scale import Scale
 
 _NOISE_BLUR_MM, _MARROW_BLUR_MM, _OUTLINE_BLUR_MM = 0.7, 1.2, 1.0
 _HU_RANGE = (-200, 3000)  # Left at -1000, air would eat into the bone beside it when blurred.
@@ -44,11 +43,6 @@ _SPECK_MM3, _SPECK_SHARE = (50.0, 1000.0), 0.005
 _LEAST_DENSE = 0.05  # Of a piece, under the skin. A table that touches the patient has less.
 _BODY_GRID_MM = 3.0
 _SKIN_HU, _FLESH_HU = -400, 150
-
-
-def check_threshold(bone_threshold: float) -> None:
-    if not 0 < bone_threshold < _HU_RANGE[1]:
-        raise MarError(f"The bone threshold is {bone_threshold:g} HU. Give one between 0 and {_HU_RANGE[1]}.")
 
 
 def segment(
@@ -121,7 +115,13 @@ def _solid_bone(
     bone |= clefts & closed(bone, rim) & grow(opened(bone & ~dense, (0, 1, 1)), rim)
     bone &= ~canals
     unfilled = ~bone
-    each_slice(lambda index: fill_marrow(bone[index], smooth[index], canals[index], voxel[1:], threshold), len(bone))
+
+    def fill(index: int) -> None:
+        fill_marrow(bone[index], smooth[index], canals[index], voxel[1:], threshold)
+        if metal[index].any():
+            fill_plated_shafts(bone[index], metal[index], voxel[1:])
+
+    each_slice(fill, len(bone))
     bone |= between_marrow(bone & unfilled, spongy & ~(dense | canals))
     del cortex, spongy, unfilled
 

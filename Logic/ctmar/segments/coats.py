@@ -45,15 +45,15 @@ def _mark_sleeves(sleeves: np.ndarray, hu: np.ndarray, metal: np.ndarray, voxel:
         for number, spans in enumerate(ndimage.find_objects(parts), 1):
             if np.prod([span.stop - span.start for span in spans] * voxel[1:]) > _THICKEST_ROD_MM2:
                 continue
-            box = index, *(slice(max(0, span.start - extra), span.stop + extra) for span, extra in zip(spans, margins))
-            rod = parts[box[1:]] == number
-            rays = _rays(hu[box], rod, voxel[1:])
+            box = tuple(slice(max(0, span.start - extra), span.stop + extra) for span, extra in zip(spans, margins))
+            rod = parts[box] == number
+            rays = _rays(hu[index][box], rod, voxel[1:])
             if np.mean(rays.max(axis=1) < bone_hu) > 0.25:
-                bare[box] |= rod
+                bare[index][box] |= rod
             elif wall := _wall_mm(rays):
-                rings.append((box, rod, ndimage.distance_transform_edt(~rod, voxel[1:]) <= wall))
+                rings.append((index, box, rod, ndimage.distance_transform_edt(~rod, voxel[1:]) <= wall))
     reach = round(_BARE_WITHIN_MM / voxel[0])
-    for (index, rows, columns), rod, ring in rings:
+    for index, (rows, columns), rod, ring in rings:
         along = bare[max(0, index - reach) : index + reach + 1, rows, columns] & grow(rod, 3 / voxel[1:])
         if np.count_nonzero(along.any(axis=(1, 2))) * voxel[0] >= _BARE_ROD_MM:
             sleeves[index, rows, columns] |= ring

@@ -42,6 +42,19 @@ def fill_marrow(bone: np.ndarray, hu: np.ndarray, canal: np.ndarray, pixel: np.n
         bone |= grow(marrow, radii + 1) if seal_mm else marrow
 
 
+def fill_plated_shafts(bone: np.ndarray, implant: np.ndarray, pixel: np.ndarray) -> None:
+    """Fill the shafts of an axial slice in which a plate or a pin takes the place of some cortex."""
+    radii = _CORTEX_GAP_MM / 2 / pixel
+    where, hole = holes(grow(bone | implant, radii))
+    if len(hole):
+        by_bone, by_implant = (np.bincount(hole, grow(side, radii + 1)[where]) for side in (bone, implant))
+        filled, marrow = grow(bone, radii), np.zeros_like(bone)
+        filled[where] = True
+        is_shaft, _ = _sections(filled, where, hole, pixel, _CORTEX_GAP_MM / 2)
+        marrow[where] = (is_shaft & (by_bone > by_implant) & (by_implant > 0))[hole]
+        bone |= grow(marrow, radii + 1)
+
+
 def between_marrow(marrow: np.ndarray, spongy: np.ndarray) -> np.ndarray:
     """What runs unbroken from marrow below to marrow above, through slices whose cortex has too wide a gap."""
     rising, falling = marrow.copy(), marrow.copy()

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from ctmar.api import correct
 from ctmar.errors import MarError
 from ctmar.result import Result
+from ctmar.volume.axial import place
 from ctmar.volume.orientation import axial_axis
 
 
@@ -26,7 +27,7 @@ def inside_box(shape: tuple[int, ...], index_to_box: ArrayLike) -> np.ndarray:
 
 
 def correct_region(
-    hu: np.ndarray, inside: np.ndarray | None, *, slices: Iterable[int] | None = None, **options: Any
+    hu: Any, inside: np.ndarray | None, *, slices: Iterable[int] | None = None, **options: Any
 ) -> Result:
     """`ctmar.correct`, changing only the voxels of the mask `inside`, or all if it is None.
 
@@ -34,7 +35,11 @@ def correct_region(
     """
     if inside is None:
         return correct(hu, slices=slices, **options)
-    planes = np.moveaxis(inside.reshape(-1, *inside.shape[-2:]), axial_axis(options.get("direction")), 0)
+    placed = place(hu, options.get("spacing"), options.get("direction"), None)
+    if inside.shape != placed.voxels.shape:
+        raise MarError(f"The region has shape {inside.shape}, but the scan has {placed.voxels.shape}. Resample it.")
+    inside = inside.astype(bool, copy=False)
+    planes = np.moveaxis(inside.reshape(-1, *inside.shape[-2:]), axial_axis(placed.direction_zyx), 0)
     crossed = np.flatnonzero(planes.any(axis=(1, 2))).tolist()
     if not crossed:
         raise MarError("The region lies outside the volume. Move it over the implant, or leave it out.")

@@ -57,6 +57,7 @@ def surface(mask: np.ndarray, affine: ArrayLike, share: np.ndarray | None = None
     points, faces, _, _ = marching_cubes(np.pad(field, 1), 127.6)
     points = _smoothed(points, faces, _MASK_ROUNDS if share is None else _SHARE_ROUNDS)
     indices = (points - 0.5) * strides - 0.5 + [span.start for span in box]
+    indices = indices.clip(-0.5, np.subtract(mask.shape, 0.5))  # What the scan cuts through ends flat.
     vertices = (indices @ matrix[:3, :3].T + matrix[:3, 3]).astype(np.float32)
     return Mesh(vertices, faces[:, ::-1] if np.linalg.det(matrix[:3, :3]) > 0 else faces)
 

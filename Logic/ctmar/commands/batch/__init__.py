@@ -1,1 +1,1 @@
-"""Whole cohorts: `cohort` finds the scans, `journal` remembers and summarises them, and `run` corrects them."""
+"""Whole cohorts: `cohort` names the outputs, `plan` sees what is left to do, `run` does it, and `summary` tells."""

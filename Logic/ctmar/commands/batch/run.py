@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 import time
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Collection, Generator
 from contextlib import closing
 from dataclasses import asdict, replace
+from itertools import islice
 from pathlib import Path
 
 from ctmar.commands.advice import explain
-from ctmar.commands.batch.cohort import Case, find_cases
-from ctmar.commands.batch.journal import Journal, Record
+from ctmar.commands.batch.cohort import find_cases
+from ctmar.commands.batch.journal import CORRECTED, FAILED, JOURNAL, NO_METAL, Record, sole_journal
+from ctmar.commands.batch.plan import plan
+from ctmar.commands.batch.summary import SUMMARY, summarise
 from ctmar.errors import MarError
 from ctmar.files.job import Job
+from ctmar.files.outputs import check_outputs
 from ctmar.volume.checks import OUT_OF_MEMORY
 
-CORRECTED, NO_METAL, FAILED, WAITING = "corrected", "no metal", "failed", "waiting"
+_OTHER_MAKER = "Its output is from an earlier version or other weights than this row and the files added since."
 _SECONDS_BETWEEN_SUMMARIES = 5
 _CONNECT_SECONDS = 10
 _UID = re.compile(r"\d+(\.\d+){4,}")
@@ -32,37 +35,47 @@ def run_batch(
     extras: Collection[str] = (),
     cluster: str | None = None,
     announce: Callable[[Record, int, int], None] | None = None,
-) -> list[Record]:
-    """Correct what is not yet done, and return the rows of the summary.
+) -> tuple[list[Record], list[Path]]:
+    """Correct what is not yet done, and return the rows of the summary, and the files that hold it.
 
     `settings` has the two folders as its input and output. `announce` gets each new row, its count and their total.
     """
     settings = _checked(settings)
     cases = find_cases(settings, form, extras)
-    if not cases:
-        raise MarError(f"{settings.input} holds no DICOM series and no NIfTI, NRRD or MetaImage file. Check the name.")
     settings.output.mkdir(exist_ok=True)
-    journal = Journal(settings.output, settings.overwrite)
-    rows, jobs = _plan(cases, settings, journal)
-    journal.add(*(rows[name] for name in jobs))
+    check_outputs([settings.output / SUMMARY], [], settings.overwrite or (settings.output / JOURNAL).exists())
+    with sole_journal(settings.output) as journal:
+        rows, jobs = plan(cases, journal)
+        for job in islice(jobs.values(), 1):
+            job.check_settings()
+        journal.add(*(rows[name] for name in jobs))
 
-    def starting(name: str) -> None:
-        journal.add({**rows[name], "attempts": rows[name]["attempts"] + 1})
+        def starting(name: str) -> None:
+            journal.add({**rows[name], "attempts": rows[name]["attempts"] + 1})
 
-    summarised = 0.0
-    try:
-        with closing(_here(jobs, starting) if cluster is None else _on_cluster(jobs, cluster)) as finished:
-            for count, (name, outcome) in enumerate(finished, 1):
-                rows[name] = {**rows[name], **outcome, "message": _discreet(outcome["message"], settings)}
-                journal.add(rows[name])
-                if announce:
-                    announce(rows[name], count, len(jobs))
-                if time.monotonic() - summarised > _SECONDS_BETWEEN_SUMMARIES:
-                    journal.summarise(rows.values())
-                    summarised = time.monotonic()
-    finally:
-        journal.summarise(rows.values())
-    return list(rows.values())
+        summarised = time.monotonic()
+        try:
+            with closing(_here(jobs, starting) if cluster is None else _on_cluster(jobs, cluster)) as finished:
+                for count, (name, outcome) in enumerate(finished, 1):
+                    rows[name] = _concluded(rows[name], outcome, settings)
+                    journal.add(rows[name])
+                    if announce:
+                        announce(rows[name], count, len(jobs))
+                    if time.monotonic() - summarised > _SECONDS_BETWEEN_SUMMARIES:
+                        summarise(rows.values(), journal, settings.overwrite)
+                        summarised = time.monotonic()
+        finally:
+            written = summarise(rows.values(), journal, settings.overwrite)
+    return list(rows.values()), written
+
+
+def _concluded(row: Record, outcome: Record, settings: Job) -> Record:
+    row = {**row, **outcome, "message": _discreet(outcome["message"], settings)}
+    if row["status"] != FAILED:
+        row["made"] = {**row["made"], **row["writing"]}
+        if row["kept_maker"] not in (None, row["maker"]):
+            row["message"] = f"{row['message']} {_OTHER_MAKER}".lstrip()
+    return row
 
 
 def _checked(settings: Job) -> Job:
@@ -77,49 +90,6 @@ def _checked(settings: Job) -> Job:
     if settings.weights and not settings.weights.is_file():
         raise MarError(f"The weights file {settings.weights} does not exist. Check the path.")
     return replace(settings, input=source, output=target, weights=settings.weights and settings.weights.absolute())
-
-
-def _stamp(path: Path) -> list[int] | None:
-    return [(status := path.stat()).st_size, status.st_mtime_ns] if path.exists() else None
-
-
-def _fingerprint(job: Job) -> str:
-    """It changes with the input and with whatever decides the result."""
-    files = [_stamp(path) for path in (*(job.dicom_files or [job.input]), *filter(None, [job.weights]))]
-    choices = job.method, job.metal_threshold, job.calibrate, [path.name for path in job.outputs]
-    return hashlib.sha256(repr((files, choices)).encode()).hexdigest()
-
-
-def _plan(cases: Sequence[Case], settings: Job, journal: Journal) -> tuple[dict[str, Record], dict[str, Job]]:
-    """Every case's row, and the jobs that are left."""
-    rows: dict[str, Record] = {}
-    jobs = {}
-    for case in cases:
-        row: Record = {"input": case.name, "status": case.status, "message": case.message}
-        rows[case.name] = row
-        if (job := case.job) is None:
-            continue
-        fingerprint, earlier = _fingerprint(job), journal.records.get(case.name, {})
-        is_same = earlier.get("fingerprint") == fingerprint and not settings.overwrite
-        is_done = earlier.get("status") in (CORRECTED, NO_METAL)
-        if is_same and is_done and all(path.exists() for path in job.files):
-            rows[case.name] = earlier
-            continue
-        exists = any(path.exists() for path in job.files)
-        # The batch may replace what it wrote itself, and what an interrupted run was told to replace.
-        if exists and not (settings.overwrite or (is_same and earlier["status"] != FAILED)):
-            message = "Its output exists, from another input or other settings. Pass --overwrite to replace it."
-            row.update(status=FAILED, message=message)
-            continue
-        row.update(
-            output=job.output.relative_to(settings.output).as_posix(),
-            status=WAITING,
-            fingerprint=fingerprint,
-            attempts=earlier["attempts"] if earlier.get("status") == WAITING else 0,
-        )
-        jobs[case.name] = replace(job, overwrite=exists)
-    # A scan that killed the last run goes last, so that it cannot block the others for ever.
-    return rows, dict(sorted(jobs.items(), key=lambda item: rows[item[0]]["attempts"]))
 
 
 def attempt(job: Job) -> Record:
