@@ -6,6 +6,25 @@ import torch
 
 from ctmar.errors import MarError
 
+# cuFFT, cuBLAS, cuDNN and the driver raise a plain RuntimeError. cuFFT calls some failed allocations internal errors.
+_MEMORY_ERRORS = "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED", "CUFFT_INTERNAL_ERROR"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an error means that a GPU ran out of memory."""
+    if isinstance(error, torch.cuda.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and any(text in str(error) for text in _MEMORY_ERRORS)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether a device has instructions for bfloat16. Without them torch emulates it, which is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    # Older versions of torch cannot tell.
+    checks = (getattr(torch.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and any(check() for check in checks)
+
 
 def cuda_problem(name: str = "cuda") -> str | None:
     """Why CUDA cannot be used, or None if it can."""
@@ -16,6 +35,8 @@ def cuda_problem(name: str = "cuda") -> str | None:
     try:
         (torch.ones(1, device=name) + 1).item()  # A card can be listed and still be too old or new for this torch.
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            return "the card's memory is full"
         return f"the card does not run this build of torch ({str(error).splitlines()[0]})"
     return None
 
@@ -32,7 +53,20 @@ def choose_device(name: str = "auto") -> tuple[torch.device, str]:
         raise MarError(f"The device {name!r} is not supported. Choose auto, cpu, cuda or cuda:N.")
     problem = cuda_problem(str(device))
     if problem is None:
-        return device, f"GPU: {torch.cuda.get_device_name(device)}."
+        return device, f"GPU: {torch.cuda.get_device_name(device)}, with {_back_end(device)}."
     if name != "auto":
         raise MarError(f"The device {name!r} cannot be used: {problem}. Choose auto or cpu.")
     return torch.device("cpu"), f"CPU, because {problem}."
+
+
+def _back_end(device: torch.device) -> str:
+    from ctmar.kernels import gpu, projection
+
+    index = torch.cuda.current_device() if device.index is None else device.index
+
+    try:
+        if gpu.triton_passes(projection.check_triton, torch.device("cuda", index)):
+            return "Triton kernels"
+    except RuntimeError:  # Only running out of memory gets here, and the work will meet that again and handle it.
+        return "too little free memory to try Triton"
+    return f"plain torch ({gpu.triton_problem() or 'Triton failed its check'})"

@@ -125,11 +125,11 @@ def main():
     if options.inference:
         report_inference(options)
     if options.sweep:
-        from ctmar.kernels.scan import on_triton as scan_triton
+        from ctmar.kernels.scan import on_triton
 
         for launch in LAUNCHES:
-            scan_triton.LAUNCH = scan_triton.Launch(*launch)
-            print(scan_triton.LAUNCH)
+            on_triton.LAUNCH = on_triton.Launch(*launch)
+            print(on_triton.LAUNCH)
             report("triton", options)
 
 

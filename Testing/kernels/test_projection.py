@@ -9,8 +9,7 @@ from scipy import ndimage
 from skimage.transform import iradon, radon
 
 from ctmar.kernels import projection
-from ctmar.kernels.projection import backproject, bin_count, directions, project, reconstruct
-from ctmar.kernels.projection import on_torch as projection_torch
+from ctmar.kernels.projection import backproject, bin_count, directions, on_torch, project, reconstruct
 
 SIZE, VIEWS = 65, 96
 # scikit-image's rows run upwards, so its angles turn the other way.
@@ -47,14 +46,20 @@ def test_reconstruction_matches_scikit_image_and_the_image(image):
 
 
 @pytest.mark.parametrize(("height", "width", "channels"), [(13, 18, 1), (20, 9, 5), (1, 7, 2), (2, 2, 4)])
-def test_compiled_kernels_match_plain_torch(height, width, channels):
+def test_compiled_kernels_match_plain_torch(height, width, channels, monkeypatch):
+    monkeypatch.setattr(on_torch, "NUMBERS_AT_ONCE", 3000)
     torch.manual_seed(height)
     images, rays = torch.rand(2, channels, height, width), torch.rand(2, 12, bin_count(height, width)) < 0.6
     views = directions(12, images.device)
     sinograms = project(images, rays)
-    torch.testing.assert_close(sinograms, projection_torch.project(images, rays, views), atol=1e-4, rtol=1e-4)
-    expected = projection_torch.backproject(sinograms, height, width, views) / 12
+    torch.testing.assert_close(sinograms, on_torch.project(images, rays, views), atol=1e-4, rtol=1e-4)
+    expected = on_torch.backproject(sinograms, height, width, views) / 12
     torch.testing.assert_close(backproject(sinograms, height, width), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_plain_torch_takes_no_rays():
+    rays = torch.zeros(1, 4, bin_count(3, 3), dtype=torch.bool)
+    assert not on_torch.project(torch.ones(1, 1, 3, 3), rays, directions(4, rays.device)).any()
 
 
 def test_every_view_holds_the_whole_mass(image):
@@ -77,9 +82,9 @@ def test_triton_kernels_match_plain_torch_in_the_interpreter():
 @pytest.mark.parametrize("name", ["project_kernel", "backproject_kernel"])
 def test_triton_kernels_compile_for_hopper(name):
     triton = pytest.importorskip("triton", "3.3")
-    from ctmar.kernels.projection import on_triton as projection_triton
+    from ctmar.kernels.projection import on_triton
 
-    kernel = getattr(projection_triton, name)
+    kernel = getattr(on_triton, name)
     types = dict.fromkeys(["images", "transposed", "directions", "sinograms"], "*fp32") | {
         "rays": "*u1",
         "BLOCK": "constexpr",

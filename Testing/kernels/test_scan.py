@@ -7,8 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ctmar.kernels import gpu, scan
-from ctmar.kernels.scan import on_torch as scan_torch
-from ctmar.kernels.scan import sample_inputs, selective_scan
+from ctmar.kernels.scan import on_torch, sample_inputs, selective_scan
 from ctmar.kernels.scan.trust import disagreement
 
 
@@ -42,6 +41,15 @@ def test_very_short_and_very_long_steps(backend, scale):
     assert error(backend, [u, scale * delta, rates, bc]) < 2e-4
 
 
+@pytest.mark.parametrize(("length", "states_at_once"), [(32, 1000), (37, 1000), (37, 200), (5, 1), (1, 1)])
+def test_plain_torch_takes_longer_chunks_to_stay_within_its_memory(length, states_at_once, monkeypatch):
+    monkeypatch.setattr(on_torch, "STATES_AT_ONCE", states_at_once)
+    inputs = sample_inputs(2, 1, length, 2)
+    assert error("torch", inputs) < 1e-5
+    with torch.inference_mode():
+        torch.testing.assert_close(on_torch.scan(*inputs), loop(*inputs).float())
+
+
 def test_other_state_sizes_and_float64_fall_to_torch():
     inputs = sample_inputs(1, 2, 40, 3, states=5)
     assert error(None, inputs) < 1e-5
@@ -70,9 +78,9 @@ def test_mamba_ssm_gets_its_documented_layout(monkeypatch):
 def test_a_wrong_kernel_gives_way_with_a_warning(monkeypatch, factor):
     pytest.importorskip("torch", "2.4")
     pytest.importorskip("triton")
-    monkeypatch.setattr("ctmar.kernels.scan.on_triton.scan", lambda *tensors: factor * scan_torch.scan(*tensors))
+    monkeypatch.setattr("ctmar.kernels.scan.on_triton.scan", lambda *tensors: factor * on_torch.scan(*tensors))
     monkeypatch.setattr(scan, "sample_inputs", lambda *_: sample_inputs(1, 1, 20, 8))
-    monkeypatch.setattr(scan, "triton_passes", gpu.triton_passes.__wrapped__)
+    monkeypatch.setattr(scan, "triton_passes", gpu.passes.__wrapped__)
     monkeypatch.setattr(scan, "find_spec", lambda name: None)
     with pytest.warns(UserWarning, match="triton scan is off by"):
         assert scan.best_backend(torch.device("cuda"), torch.float32, 8, 16) == "torch"

@@ -14,23 +14,22 @@ pytest.importorskip("triton")
 def interpret_scan():
     from test_scan import error
 
-    from ctmar.kernels.scan import on_triton as scan_triton
-    from ctmar.kernels.scan import sample_inputs
+    from ctmar.kernels.scan import on_triton, sample_inputs
 
-    scan_triton.LAUNCH = scan_triton.Launch(chunk=4, rows=8)
+    on_triton.LAUNCH = on_triton.Launch(chunk=4, rows=8)
     assert error("triton", sample_inputs(2, 2, 11, 2)) < 1e-5
     # More chunks than one block of the scan over chunks.
-    scan_triton.LAUNCH = scan_triton.Launch(chunk=2, rows=64)
+    on_triton.LAUNCH = on_triton.Launch(chunk=2, rows=64)
     assert error("triton", sample_inputs(1, 1, 263, 1, states=4)) < 1e-5
 
 
 def interpret_block():
     from ctmar.kernels import scan
-    from ctmar.kernels.mamba import layers as mamba_layers
-    from ctmar.kernels.scan import on_triton as scan_triton
+    from ctmar.kernels.mamba import layers
+    from ctmar.kernels.scan import on_triton
     from ctmar.networks.marmamba import MARMamba
 
-    mamba_layers.check_triton(torch.device("cpu"))
+    layers.check_triton(torch.device("cpu"))
     torch.manual_seed(0)
     block = MARMamba().down1_stage.blocks[0]
     x = torch.randn(1, 2, 3, 12, requires_grad=True)
@@ -43,8 +42,8 @@ def interpret_block():
         return [change, inferred, *torch.autograd.grad(1e4 * change.square().sum(), [x, *block.parameters()])]
 
     expected = results(block, reduced=False)
-    scan.triton_passes = mamba_layers.triton_passes = lambda *_: True
-    scan_triton.LAUNCH = scan_triton.Launch(chunk=3, rows=16)
+    scan.triton_passes = layers.triton_passes = lambda *_: True
+    on_triton.LAUNCH = on_triton.Launch(chunk=3, rows=16)
     found = results(torch.compile(block, backend="aot_eager", fullgraph=True), reduced=True)
     errors = [float(((a - b).norm() / b.norm()).detach()) for a, b in zip(found, expected)]
     assert max(errors) < 0.05, errors
@@ -54,9 +53,10 @@ def compile_for_hopper():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from ctmar.kernels.mamba import on_triton as mamba_triton
-    from ctmar.kernels.scan import on_triton as scan_triton
+    import ctmar.kernels.mamba.on_triton
+    import ctmar.kernels.scan.on_triton
 
+    scans, layers = ctmar.kernels.scan.on_triton, ctmar.kernels.mamba.on_triton
     integers = {"length", "batch", "chunks", "channels", "backwards", "rows", "pixels", "height", "width"}
     reduced = {"u", "delta", "bc", "x", "y", "dx", "dy", "d_u", "d_delta", "d_bc"}
     scan = {"E": 8, "N": 16, "T": 32, "K": 4}
@@ -64,17 +64,17 @@ def compile_for_hopper():
     norm = {"C": 12, "CP": 16, "M": 128}
     depthwise = {"KH": 3, "KW": 3, "LEFT": 1, **norm}
     for kernel, constants, warps in [
-        (scan_triton.sweep, {**scan, "OUTPUT": False}, 1),
-        (scan_triton.sweep, {**scan, "OUTPUT": True}, 1),
-        (scan_triton.carry, {"N": 16, "BLOCK": 128}, 4),
-        (scan_triton.carry, {"N": 16, "BLOCK": 8}, 4),
-        (scan_triton.gradient_forwards, scan, 1),
-        (scan_triton.gradient_backwards, scan, 1),
-        (mamba_triton.linear_forward, linear, 4),
-        (mamba_triton.linear_backward, {**linear, "TILES": 2, "BIAS": True}, 4),
-        (mamba_triton.depthwise_forward, depthwise, 4),
-        (mamba_triton.depthwise_backward, depthwise, 4),
-        (mamba_triton.norm_forward, norm, 4),
+        (scans.sweep, {**scan, "OUTPUT": False}, 1),
+        (scans.sweep, {**scan, "OUTPUT": True}, 1),
+        (scans.carry, {"N": 16, "BLOCK": 128}, 4),
+        (scans.carry, {"N": 16, "BLOCK": 8}, 4),
+        (scans.gradient_forwards, scan, 1),
+        (scans.gradient_backwards, scan, 1),
+        (layers.linear_forward, linear, 4),
+        (layers.linear_backward, {**linear, "TILES": 2, "BIAS": True}, 4),
+        (layers.depthwise_forward, depthwise, 4),
+        (layers.depthwise_backward, depthwise, 4),
+        (layers.norm_forward, norm, 4),
     ]:
         signature = {
             name: "constexpr"

@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from ctmar import MarError
-from ctmar.networks.mamba_block import FlipMamba
+from ctmar.kernels.cpu import plain_torch
+from ctmar.networks.mamba_block import FlipMamba, pointwise
 from ctmar.networks.marmamba import MARMamba
 from ctmar.networks.trunk import Shuffle, Unshuffle
 
@@ -126,6 +127,17 @@ def test_every_parameter_learns_under_autocast():
         y = network(torch.randn(1, 1, 16, 16))
     y.square().mean().backward()
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in network.parameters())
+
+
+def test_half_precision_holds_scans_far_beyond_its_range():
+    torch.manual_seed(0)
+    mixer, x = FlipMamba(12, "released", ["normal"]), torch.randn(1, 8, 8, 12)
+    mixer.mamba_norm[0].in_proj.weight.data *= 300
+    with torch.no_grad(), plain_torch():
+        expected = mixer(x)
+        assert mixer._mamba(pointwise(mixer.proj_1, x)[..., :4].reshape(1, 1, 64, 4)).abs().max() > 1e6
+        with torch.autocast("cpu", torch.float16):
+            assert (mixer(x) - expected).norm() < 0.02 * expected.norm()
 
 
 def test_a_zero_head_leaves_the_first_channel():

@@ -1,3 +1,4 @@
+import operator
 import re
 import subprocess
 import sys
@@ -46,7 +47,7 @@ def test_models_lists_every_network_with_the_papers_counts(capsys):
     published = {"fbpconvnet": 17_266_241, "frednet": 9_685_377, "proct": 2_479_905, "marmamba-paper": 594_835}
     published |= {"marvit": 566_371, "marpvt": 617_311, "marformer": 668_311 - 13_650}
     assert {name: counts[name] for name in published} == published
-    assert counts["fbpconvnet-graphmoe"] - counts["fbpconvnet"] == 1_661_456  # The paper's text, summed by hand.
+    assert counts["fbpconvnet-graphmoe"] - counts["fbpconvnet"] == 1_180_816  # The paper's text, summed by hand.
     assert {read_recipe(name).model.architecture for name in counts} == set(ARCHITECTURES)
 
 
@@ -78,6 +79,19 @@ def test_fresh_graphmoe_leaves_its_backbone_as_it_is_also_in_mixed_precision(arc
         alone = model.scaling.decode(planes, model.network.backbone(model.scaling.encode(planes)))[:, :1]
         torch.testing.assert_close(model(stack).hu, alone, atol=0.05, rtol=1e-4)
         assert (model(stack, torch.bfloat16).hu - alone).abs().mean() < 0.05 * (alone - planes.hu).abs().mean()
+
+
+@pytest.mark.parametrize("architecture", ["fbpconvnet", "dudonet"])
+def test_the_recipes_put_graphmoe_at_the_start_of_each_encoder_stage(architecture):
+    model = Model(read_recipe(f"{architecture}-graphmoe", [f"model.settings={NARROW[architecture]}"]).model).eval()
+    encoder, enhanced, entering = getattr(model.network.backbone, "image", model.network.backbone).downs, [], []
+    for mixture, stage in zip(model.network.mixtures.values(), encoder):
+        mixture.register_forward_hook(lambda module, inputs, outputs: enhanced.append(outputs[0]))
+        stage.register_forward_pre_hook(lambda module, inputs: entering.append(inputs[0]))
+    hu, _, metal = streaked(32)
+    model(describe(torch.from_numpy(hu)[None, None], metal[None], guided=False))
+    assert [features.shape[1:] for features in enhanced] == [(4, 16, 16), (8, 8, 8), (16, 4, 4)]
+    assert all(map(operator.is_, enhanced, entering))
 
 
 def test_the_spectral_path_matches_numpys_transform():

@@ -1,5 +1,7 @@
 import json
 import os
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import torch
 import ctmar
 from ctmar.networks import weights
 from ctmar.networks.model import Model, ModelSpec
+from ctmar.planes import describe
 
 SMALL = ModelSpec("unet", settings={"widths": [8, 8], "depths": [1, 1]}, graphmoe={"experts": 2})
 
@@ -19,6 +22,21 @@ def test_a_saved_model_carries_its_architecture(tmp_path):
     loaded = weights.load(tmp_path / "small.safetensors")
     assert loaded.spec == SMALL
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["graphmar", "marmamba", "fbpconvnet-graphmoe", "dudonet-graphmoe"])
+def test_weights_written_by_release_0_1_give_the_output_they_gave_then(name, tmp_path):
+    """The files hold short repeating patterns, so that they pack into a few kilobytes."""
+    with zipfile.ZipFile(Path(__file__).with_name("weights-0.1.zip")) as archive:
+        model = weights.load(archive.extract(f"{name}.safetensors", tmp_path))
+        then = np.load(archive.extract("outputs.npz", tmp_path))
+    with torch.no_grad():
+        stack = describe(torch.from_numpy(then["hu"])[None, None], then["metal"][None], model.scaling.guided)
+        prediction = model(stack)
+    assert np.abs(then[name] - then["hu"])[~then["metal"]].std() > 5
+    np.testing.assert_allclose(prediction.hu[0, 0], then[name], atol=0.05)
+    if model.uses_graphs:
+        np.testing.assert_allclose(prediction.attention[0, 0], then[f"{name} attention"], atol=1e-3)
 
 
 def test_a_newer_format_is_refused(tmp_path):

@@ -1,5 +1,6 @@
 import itertools
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch
 from scipy import ndimage
 
 from ctmar.kernels import raster
-from ctmar.kernels.graph import on_torch
+from ctmar.kernels.cpu import plain_torch
 from ctmar.planes.density import MOST_NODES, boundary_nodes, density_map
 from ctmar.planes.graphs import Geometry, artifact_graph
 
@@ -49,9 +50,9 @@ def paper_adjacency(radius, angle, density):
 
 
 @pytest.fixture(params=["cpu", "torch"])
-def each_back_end(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr("ctmar.planes.graphs.adjacency", on_torch.adjacency)
+def each_back_end(request):
+    with plain_torch() if request.param == "torch" else nullcontext():
+        yield
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -80,11 +81,11 @@ def test_propagation_and_its_gradient_are_the_matrix_product(stride):
 
 
 @pytest.mark.parametrize("stride", [1, 8, 24])
-def test_back_ends_agree_on_many_ties_and_on_fewer_nodes_than_links(stride, monkeypatch):
+def test_back_ends_agree_on_many_ties_and_on_fewer_nodes_than_links(stride):
     geometry = geometry_of(random_mask(1, (24, 48)))
     found = dense(artifact_graph(geometry, stride, 5, 3))
-    monkeypatch.setattr("ctmar.planes.graphs.adjacency", on_torch.adjacency)
-    np.testing.assert_allclose(found, dense(artifact_graph(geometry, stride, 5, 3)), atol=1e-5)
+    with plain_torch():
+        np.testing.assert_allclose(found, dense(artifact_graph(geometry, stride, 5, 3)), atol=1e-5)
 
 
 def test_samples_of_a_batch_are_not_linked(each_back_end):
@@ -101,18 +102,18 @@ def test_one_pixel_of_metal_survives_at_the_coarsest_scale():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_nearest_metal_is_exact_and_the_same_on_each_back_end(seed, monkeypatch):
+def test_nearest_metal_is_exact_and_the_same_on_each_back_end(seed):
     masks = np.stack([random_mask(seed, share=0.02 * seed), random_mask(seed + 9, share=0.002)])
     offsets = raster.nearest_offsets(torch.from_numpy(masks))
     for mask, (down, right) in zip(masks, offsets.long().numpy()):
         np.testing.assert_allclose(np.hypot(down, right), ndimage.distance_transform_edt(~mask))
         rows, columns = np.indices(mask.shape)
         assert mask[rows - down, columns - right].all()
-    monkeypatch.setattr(raster, "nearest_columns_cpu", raster.nearest_columns_torch)
-    assert torch.equal(offsets, raster.nearest_offsets(torch.from_numpy(masks)))
+    with plain_torch():
+        assert torch.equal(offsets, raster.nearest_offsets(torch.from_numpy(masks)))
 
 
-def test_density_counts_the_lines_between_boundaries():
+def test_density_counts_the_lines_between_boundaries(each_back_end):
     mask = np.zeros((20, 40), bool)
     mask[8:11, 2:5] = mask[7:10, 35:38] = True
     edge = mask & ~ndimage.binary_erosion(mask)
@@ -127,9 +128,16 @@ def test_segments_are_counted_alike_on_each_back_end():
     generator = torch.Generator().manual_seed(0)
     ends = torch.randint(0, 17, (60, 4), generator=generator, dtype=torch.int32)
     weights = torch.rand(60, generator=generator)
-    torch.testing.assert_close(
-        raster.count_segments(ends, weights, 17, 23), raster.count_segments_torch(ends, weights, 17, 23)
-    )
+    ends[0, 2:] = ends[0, :2]
+    arguments = ends.numpy(), weights.numpy(), 17, 23, CPU
+    expected = raster.count_segments(*arguments)
+    with plain_torch():
+        torch.testing.assert_close(raster.count_segments(*arguments), expected)
+
+
+def test_a_batchs_density_is_that_of_each_slice(each_back_end):
+    masks = np.stack([random_mask(0), random_mask(1, share=0), random_mask(2)])
+    torch.testing.assert_close(density_map(masks, CPU), torch.stack([density_map(mask, CPU) for mask in masks]))
 
 
 def test_long_boundaries_are_thinned_and_keep_their_weight():

@@ -1,25 +1,44 @@
-"""Deciding whether a Triton kernel may be used."""
+"""Deciding whether an optional GPU kernel may be used."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
+import os
+import sysconfig
 import warnings
 from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
+from ctmar.devices import is_out_of_memory
+
+Check = Callable[[torch.device], None]
+
 
 @functools.cache
-def triton_passes(self_check: Callable[[torch.device], None], device: torch.device) -> bool:
-    """Whether Triton is present and `self_check` holds on this device. It runs once, and raises to fail."""
-    if device.type != "cuda" or importlib.util.find_spec("triton") is None:
-        return False
+def triton_problem() -> str | None:
+    """Why Triton cannot build kernels here, as far as can be told without trying."""
+    if find_spec("triton") is None:
+        return "Triton is not installed"
+    if not Path(sysconfig.get_path("include", "nt" if os.name == "nt" else "posix_prefix"), "Python.h").is_file():
+        return "Triton needs Python's headers, which this Python lacks"
+    return None
+
+
+def triton_passes(self_check: Check, device: torch.device) -> bool:
+    return device.type == "cuda" and triton_problem() is None and passes(self_check, device)
+
+
+@functools.cache
+def passes(self_check: Check, device: torch.device) -> bool:
+    """Whether `self_check` holds on this device. It runs once, and raises to fail."""
     try:
         self_check(device)
-    except torch.cuda.OutOfMemoryError:
-        raise
-    except Exception as error:  # Triton needs a C compiler and a recent card, and fails in many ways without them.
-        warnings.warn(f"A Triton kernel failed its check, so plain torch is used: {error}", stacklevel=2)
+    except Exception as error:  # Kernels need a compiler and a recent card, and fail in many ways without them.
+        if is_out_of_memory(error):
+            raise
+        warnings.warn(f"A GPU kernel failed its check, so a slower one is used: {error}", stacklevel=2)
         return False
     return True

@@ -1,7 +1,6 @@
 """Sixteen floats as one numba value, which LLVM maps to whatever vector registers the processor has.
 
-Loads and stores take an array and a tuple of indices, run along the last axis, and check no bounds. numba's cache
-does not notice edits to this file: delete `__pycache__` after making one.
+Loads and stores take an array and a tuple of indices, run along the last axis, and check no bounds.
 """
 
 # mypy: disable-error-code="no-untyped-def"

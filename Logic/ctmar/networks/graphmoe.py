@@ -34,6 +34,9 @@ class Backbone(nn.Module):
     head: nn.Conv2d
     """The last layer."""
 
+    def tap_stage_starts(self) -> None:
+        """Offer the inputs of the encoder's stages. Only a backbone that offers their outputs by default has to act."""
+
     def forward(self, x: Tensor, tap: Tap = untapped) -> Tensor:
         raise NotImplementedError
 
@@ -104,7 +107,8 @@ class GraphMAR(nn.Module):
     """A backbone with GraphMoE at its taps, and the attention map fused from their routers' embeddings.
 
     `angular` and `radial` count each node's edges. `calibrated` says that the attention was trained to be the
-    artifact's size; the paper's alignment loss fixes only its shape.
+    artifact's size; the paper's alignment loss fixes only its shape. `stage_starts` puts the modules of FBPConvNet
+    and DuDoNet++ before their encoder stages, as the paper does, and not after them.
     """
 
     def __init__(
@@ -117,8 +121,11 @@ class GraphMAR(nn.Module):
         radial: int = 4,
         router: str = "graph",
         calibrated: bool = True,
+        stage_starts: bool = False,
     ) -> None:
         super().__init__()
+        if stage_starts:
+            backbone.tap_stage_starts()
         taps = backbone.taps
         if strides is not None and not (strides and set(strides) <= set(taps)):
             raise MarError(f"GraphMoE cannot go at strides {list(strides)}. Choose some of {list(taps)}.")

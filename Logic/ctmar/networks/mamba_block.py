@@ -91,9 +91,17 @@ class FlipMamba(nn.Module):
         x_proj, dt_proj = self.stacked("x_proj.weight"), self.stacked("dt_proj.weight")
         to_rank, to_bc = x_proj.split((dt_proj.shape[2], 2 * STATES), 1)
         to_step = (dt_proj[..., None] * to_rank[:, None]).sum(2)
-        delta = F.softplus(linear(u, to_step, self.stacked("dt_proj.bias"))).to(u.dtype)
-        y = selective_scan(u, delta, -self.stacked("A_log").exp(), linear(u, to_bc))
-        y = (y + u * self.stacked("D")[:, None, None]) * F.silu(gate)
+        delta = F.softplus(linear(u, to_step, self.stacked("dt_proj.bias")))
+        bc = linear(u, to_bc)
+        if u.dtype != torch.float16:
+            return self._scanned(u, delta, bc, gate)
+        # From the scan to the next norm, values are products of up to five others, and can overflow float16.
+        with torch.autocast(u.device.type, enabled=False):
+            return self._scanned(u.float(), delta, bc, gate)
+
+    def _scanned(self, u: Tensor, delta: Tensor, bc: Tensor, gate: Tensor) -> Tensor:
+        y = selective_scan(u, delta.to(u.dtype), -self.stacked("A_log").exp(), bc)
+        y = torch.addcmul(y, u, self.stacked("D")[:, None, None]) * F.silu(gate)
         return linear(y, self.stacked("out_proj.weight"))
 
 

@@ -38,14 +38,23 @@ def boundary_nodes(metal: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarra
 
 
 def density_map(metal: np.ndarray, device: torch.device) -> Tensor:
-    """How many edges between implants cross each pixel, from 0 to 1.
+    """How many edges between implants cross each pixel of (H, W) or (B, H, W), from 0 to 1.
 
     A single implant has no edges. Its map is all ones, which leaves the artifact graph's weights as they are.
     """
-    nodes, owners, weights = boundary_nodes(metal)
-    first, second = np.nonzero(owners[:, None] < owners)
-    if not len(first):
+    height, width = metal.shape[-2:]
+    # The slices are drawn as one tall image.
+    edges = [_edges(mask, index * height) for index, mask in enumerate(metal.reshape(-1, height, width))]
+    ends, weights = (np.concatenate(parts) for parts in zip(*edges))
+    if not len(ends):
         return torch.ones(metal.shape, device=device)
-    ends = torch.from_numpy(np.hstack([nodes[first], nodes[second]]).astype(np.int32)).to(device)
-    counts = count_segments(ends, torch.from_numpy(weights[first] * weights[second]).to(device), *metal.shape)
-    return (counts - counts.min()) / (counts.max() - counts.min() + 1e-8)
+    counts = count_segments(ends, weights, len(edges) * height, width, device).view(len(edges), -1)
+    least, most = counts.amin(1, keepdim=True), counts.amax(1, keepdim=True)
+    return counts.sub_(least).div_(most - least + 1e-8).add_(most == 0).view(metal.shape)
+
+
+def _edges(metal: np.ndarray, top: int) -> tuple[np.ndarray, np.ndarray]:
+    nodes, owners, weights = boundary_nodes(metal)
+    nodes = np.add(nodes, (top, 0)).astype(np.int32)
+    first, second = np.nonzero(owners[:, None] < owners)
+    return np.hstack([nodes[first], nodes[second]]), weights[first] * weights[second]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from ctmar.kernels.cpu import has_kernels
 from ctmar.kernels.graph import on_cpu, on_torch
 from ctmar.kernels.graph.lines import Line
 
@@ -19,4 +20,4 @@ def adjacency(lines: Sequence[Line], roots: Tensor) -> tuple[Tensor, Tensor]:
 
     A holds the links along every line, weighted by a Gaussian of their gaps. R is the diagonal matrix of `roots`.
     """
-    return (on_cpu if roots.device.type == "cpu" else on_torch).adjacency(lines, roots)
+    return (on_cpu if has_kernels(roots.device) else on_torch).adjacency(lines, roots)

@@ -14,6 +14,7 @@ import torch
 from scipy.fft import next_fast_len
 from torch import Tensor
 
+from ctmar.kernels.cpu import has_kernels
 from ctmar.kernels.gpu import triton_passes
 from ctmar.kernels.projection import on_torch
 
@@ -71,7 +72,7 @@ def _ramp(length: int, device: torch.device) -> Tensor:
 def _backend(values: Tensor) -> ModuleType:
     if values.requires_grad and torch.is_grad_enabled():
         return on_torch
-    if values.device.type == "cpu":
+    if has_kernels(values.device):
         from ctmar.kernels.projection import on_cpu
 
         return on_cpu

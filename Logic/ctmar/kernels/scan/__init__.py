@@ -9,7 +9,8 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ctmar.kernels.gpu import triton_passes
+from ctmar.kernels.cpu import has_kernels
+from ctmar.kernels.gpu import passes, triton_passes
 from ctmar.kernels.scan import on_mamba_ssm, on_torch
 from ctmar.kernels.scan.trust import constant_when_compiled, require_agreement
 
@@ -48,9 +49,10 @@ def working_backends(device: torch.device, dtype: torch.dtype, channels: int, st
     if dtype == torch.float32:
         if (channels * states).bit_count() == 1 and triton_passes(_check_triton, device):
             yield "triton"
-        if device.type == "cuda" and find_spec("mamba_ssm") and triton_passes(_check_mamba_ssm, device):
+        # mamba-ssm builds this module only when asked to.
+        if device.type == "cuda" and find_spec("selective_scan_cuda") and passes(_check_mamba_ssm, device):
             yield "mamba-ssm"
-        if device.type == "cpu" and states == 16:
+        if has_kernels(device) and states == 16:
             yield "numba"
     yield "torch"
 

@@ -1,4 +1,4 @@
-"""The selective scan on mamba-ssm's CUDA kernel. Only its argument layout has been tested, with a stand-in."""
+"""The selective scan on mamba-ssm's CUDA kernel."""
 
 from __future__ import annotations
 

@@ -39,6 +39,10 @@ class DuDoNet(Backbone):
     def head(self) -> nn.Conv2d:  # type: ignore[override]
         return self.image.head
 
+    def tap_stage_starts(self) -> None:
+        self.image.tap_stage_starts()
+        self.taps = self.image.taps
+
     def forward(self, x: Tensor, tap: Tap = untapped, raw: Tensor | None = None) -> Tensor:
         """`raw` is a measured sinogram (B, 1, views, bins) as `project` lays it out. Without it, `x` is projected."""
         image, metal = x.split(1, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ctmar.networks.convolution import Conv3x3
 from ctmar.networks.graphmoe import Backbone, Tap, untapped
 
 
@@ -16,7 +17,7 @@ def normalised(convolution: nn.Conv2d | nn.ConvTranspose2d) -> nn.Sequential:
 
 
 def _convolutions(*widths: int) -> nn.Sequential:
-    return nn.Sequential(*(normalised(nn.Conv2d(before, after, 3, padding=1)) for before, after in pairwise(widths)))
+    return nn.Sequential(*(normalised(Conv3x3(before, after)) for before, after in pairwise(widths)))
 
 
 class FBPConvNet(Backbone):
@@ -32,14 +33,17 @@ class FBPConvNet(Backbone):
         self.downs = nn.ModuleList(_convolutions(fine, coarse, coarse) for fine, coarse in pairwise(widths))
         self.ups = nn.ModuleList(_convolutions(2 * skip, skip, max(width, skip // 2)) for skip in widths[3::-1])
         self.head = nn.Conv2d(width, out_channels, 1)
+        self.widths, self.taps_inputs = widths, False
+
+    def tap_stage_starts(self) -> None:
+        self.taps, self.taps_inputs = {1 << level: self.widths[level - 1] for level in (1, 2, 3)}, True
 
     def forward(self, x: Tensor, tap: Tap = untapped) -> Tensor:
         x, skips = self.stem(x), []
         for level, down in enumerate(self.downs, 1):
             skips.append(x)
-            x = down(functional.max_pool2d(x, 2))
-            if 1 << level in self.taps:
-                x = tap(x, 1 << level)
+            x, offer = functional.max_pool2d(x, 2), tap if 1 << level in self.taps else untapped
+            x = down(offer(x, 1 << level)) if self.taps_inputs else offer(down(x), 1 << level)
         for up in self.ups:
             x = functional.interpolate(x, scale_factor=2, mode="bilinear", align_corners=True)
             x = up(torch.cat([skips.pop(), x], 1))
