@@ -284,14 +284,13 @@ def test_a_closed_folder_and_an_unforeseen_error_stop_nothing_else(monkeypatch):
     assert "KeyError" in summary()["plain.mhd"]["message"] and PATIENT_ID not in str(summary())
 
 
-def test_a_cluster_gives_the_same_outputs(runs):
+def test_a_cluster_gives_the_same_outputs():
     distributed = pytest.importorskip("distributed")
     batch(output="here")
-    runs.clear()
     options = {"n_workers": 1, "threads_per_worker": 2, "host": "127.0.0.1", "dashboard_address": None}
-    with distributed.LocalCluster(**options) as cluster:
+    with distributed.LocalCluster(processes=False, protocol="tcp://", **options) as cluster:
         assert batch("--cluster", cluster.scheduler_address) == 1
-    assert runs == []
+        assert cluster.workers[0].state.executed_count == 7
     assert statuses() == STATUSES
     for row in summary().values():
         if row["output"]:

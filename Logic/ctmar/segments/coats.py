@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 from scipy import ndimage
 
-from ctmar.segments.masks import blur, bounds, grow
+from ctmar.segments.masks import blur, bounds, closed, grow
 
 _EDGE_MM = 0.8
 _SLEEVE_HU = (400.0, 1200.0)  # Plastic with barium in it. Teeth and compact bone are brighter.
-_SLEEVE_WALL_MM = (2.0, 6.0)
+_SLEEVE_WALL_MM = (2.0, 7.0)
 _RAY_MM = np.arange(1.5, 10, 0.5)
 _THICKEST_ROD_MM2 = 100.0
 _BARE_ROD_MM, _BARE_WITHIN_MM = 9.0, 40.0
@@ -57,6 +57,7 @@ def _mark_sleeves(sleeves: np.ndarray, hu: np.ndarray, metal: np.ndarray, voxel:
         along = bare[max(0, index - reach) : index + reach + 1, rows, columns] & grow(rod, 3 / voxel[1:])
         if np.count_nonzero(along.any(axis=(1, 2))) * voxel[0] >= _BARE_ROD_MM:
             sleeves[index, rows, columns] |= ring
+    sleeves |= closed(sleeves, (max(1, 2 / voxel[0]), 0, 0))  # Slices in which a streak hid the ring.
 
 
 def _rays(hu: np.ndarray, rod: np.ndarray, pixel: np.ndarray) -> np.ndarray:
