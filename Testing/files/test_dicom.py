@@ -115,6 +115,13 @@ def test_compression_from_other_encoders(name):
     np.testing.assert_array_equal(read_scan(*save([image], "in")).voxels[0], plain.pixel_array)
 
 
+def test_lossy_jpeg_of_12_bits():
+    path = get_testdata_file("JPGExtended.dcm", download=False)
+    image = pydicom.dcmread(path)
+    image.Modality, image.SOPClassUID = "CT", pydicom.uid.CTImageStorage
+    np.testing.assert_array_equal(read_scan(*save([image], "in")).voxels, voxels(path))
+
+
 def test_spare_bits_and_files_without_a_preamble(hu):
     (image,) = make_series(hu[:1])
     store(image, hu[0], 1, 1024, signed=True, bits=12)

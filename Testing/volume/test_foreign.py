@@ -1,5 +1,7 @@
 """SimpleITK and nibabel images go in with their geometry, and come back as they were."""
 
+from types import SimpleNamespace
+
 import nibabel
 import numpy as np
 import pytest
@@ -58,5 +60,7 @@ def test_a_mask_may_come_from_another_library(path):
 def test_a_path_and_a_second_geometry_are_refused(path):
     with pytest.raises(ctmar.MarError, match="read_scan"):
         ctmar.correct(path)
+    with pytest.raises(ctmar.MarError, match="Nifti1Image"):
+        ctmar.correct(SimpleNamespace(affine=np.eye(4)))
     with pytest.raises(ctmar.MarError, match="own geometry"):
         ctmar.correct(sitk.ReadImage(path), (1, 1, 1))

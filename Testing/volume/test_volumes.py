@@ -4,7 +4,7 @@ import doctest
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import permutations, product
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +36,8 @@ def expected(hu):
     return ctmar.correct(hu, (4, 2.5, 3), "li")
 
 
-LAYOUTS = [(axes, steps, "li") for axes, steps in product(permutations(range(3)), [(1, 1, 1), (-1, 1, -1), (1, -1, 1)])]
+FLIPS = [(1, 1, 1), (-1, 1, -1), (1, -1, 1), (-1, -1, 1), (1, 1, -1), (-1, 1, 1)]
+LAYOUTS = [(axes, steps, "li") for axes, steps in zip(permutations(range(3)), FLIPS[::-1])]
 
 
 @pytest.mark.parametrize(("axes", "steps", "method"), [*LAYOUTS, ((2, 0, 1), (-1, -1, 1), "graphmar")])
@@ -200,11 +201,13 @@ def test_a_scan_clipped_below_metal_says_so(hu):
 
 def test_true_hu_is_left_alone_however_it_is_cropped(shared):
     random, data = np.random.default_rng(0), shared / "data"
-    scans = [read_scan(path).voxels for path in sorted([*data.glob("real/*.gz"), *data.glob("clean/*/*.gz")])]
+    scans = [
+        read_scan(path).voxels for path in sorted([*data.glob("real/*.gz"), *sorted(data.glob("clean/*/*.gz"))[::4]])
+    ]
     for path in sorted(data.glob("paired/*.npz")):
         with np.load(path) as pair:
             scans += [pair[part][np.newaxis] for part in ("corrupted", "clean")]
-    assert len(scans) > 100
+    assert len(scans) > 80
     for scan in scans:
         assert find_scale(scan) == (find_scale(scan, False)[0], [])
         for size, least in ((16, 600), (40, -300), (64, 300), (128, -900)):

@@ -65,7 +65,8 @@ def _stored_values(path: Path) -> tuple[np.ndarray, bool]:
         if dataset.BitsAllocated <= 8:
             raise MarError(f"{path} has 8-bit values, as a windowed picture has. Give the original CT series.")
         syntax = dataset.file_meta.get("TransferSyntaxUID") or uid.ImplicitVRLittleEndian
-        dataset.file_meta.TransferSyntaxUID = syntax
+        # pydicom withholds 12-bit lossy JPEG from GDCM, which goes by the stream itself and decodes it.
+        dataset.file_meta.TransferSyntaxUID = uid.JPEGLossless if syntax == uid.JPEGExtended12Bit else syntax
         dataset.add_new("NumberOfFrames", "IS", frame_count(dataset))
         dataset.SamplesPerPixel, dataset.PhotometricInterpretation = 1, "MONOCHROME2"
         is_packed = dataset["PixelData"].is_undefined_length

@@ -145,7 +145,8 @@ def _rules_out_hu(histogram: Histogram, air: float, tissue: float) -> bool:
     if _AIR[0] <= air <= _LUNG[1]:  # Air or lung, beside soft tissue, contrast or dry bone.
         is_shifted = _LOWEST_TISSUE < tissue < _SOFT_TISSUE[0] or _SOFT_TISSUE[1] < tissue < _HIGHEST_CONTRAST
         # Lung can be as narrow as air, but the heart and vessels beside it are seldom so bright throughout.
-        is_not_lung = air < _AIR[1] or (is_air and not 0 < tissue < _HIGHEST_SOFT_TISSUE)
+        may_be_heart = 0 < tissue < _HIGHEST_SOFT_TISSUE
+        is_not_lung = (air < _AIR[1] and is_air) if may_be_heart else (air < _AIR[1] or is_air)
         return bool(is_shifted and is_not_lung and _lacks_water(histogram, tissue))
     if _DENSE_LUNG[0] < air < _DENSE_LUNG[1]:  # Dense lung or a dark streak, unless it is as narrow as air is.
         return bool(is_air)

@@ -28,6 +28,8 @@ def unpack(image: Any) -> Placed | None:
         return _from_itk(image)
     if _is(image, "nibabel.spatialimages", "SpatialImage"):
         return _from_nibabel(image)
+    if hasattr(image, "affine"):  # As a bare array, a TorchIO image or a MONAI tensor would lose its geometry.
+        raise MarError("The tensor has an affine. Pass both as nibabel.Nifti1Image(numpy.asarray(tensor)[0], affine).")
     return image if isinstance(image, Placed) else None
 
 

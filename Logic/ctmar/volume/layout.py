@@ -20,6 +20,8 @@ def guess_direction(shape: Sequence[int], spacing: Sequence[float]) -> tuple[np.
     if len(shape) == 2:
         return AXIAL, ()
     by_spacing, by_shape = _odd_axis(spacing), _odd_axis(shape)
+    if by_spacing == 1 and by_shape != 1:  # No library has this order, so the pixels are more likely oblong.
+        by_spacing = None
     if by_spacing and by_shape in (by_spacing, None):
         note = f"The shape and spacing show that axis {by_spacing} counts the slices, so they were corrected across it."
         return _DIRECTIONS[by_spacing], (note,)
