@@ -45,15 +45,15 @@ def test_reconstruction_matches_scikit_image_and_the_image(image):
     assert np.abs(found - image).max() < 0.03
 
 
-@pytest.mark.parametrize(("height", "width", "channels"), [(13, 18, 1), (20, 9, 5), (1, 7, 2), (2, 2, 4)])
+@pytest.mark.parametrize(("height", "width", "channels"), [(13, 18, 1), (20, 9, 5), (1, 7, 2), (2, 2, 4), (67, 32, 3)])
 def test_compiled_kernels_match_plain_torch(height, width, channels, monkeypatch):
     monkeypatch.setattr(on_torch, "NUMBERS_AT_ONCE", 3000)
     torch.manual_seed(height)
-    images, rays = torch.rand(2, channels, height, width), torch.rand(2, 12, bin_count(height, width)) < 0.6
-    views = directions(12, images.device)
+    images, rays = torch.rand(2, channels, height, width), torch.rand(2, 16 + channels, bin_count(height, width)) < 0.6
+    views = directions(16 + channels, images.device)
     sinograms = project(images, rays)
     torch.testing.assert_close(sinograms, on_torch.project(images, rays, views), atol=1e-4, rtol=1e-4)
-    expected = on_torch.backproject(sinograms, height, width, views) / 12
+    expected = on_torch.backproject(sinograms, height, width, views) / len(views)
     torch.testing.assert_close(backproject(sinograms, height, width), expected, atol=1e-4, rtol=1e-4)
 
 

@@ -175,6 +175,17 @@ def as_matrix(typing, array, index, height, width):
 
 
 @intrinsic
+def store_whole(typing, array, index, value):
+    """Store whole numbers in an array of 32-bit integers."""
+
+    def generate(context, builder, signature, arguments):
+        address = builder.bitcast(_address(context, builder, signature, arguments), _INTEGERS.as_pointer())
+        builder.store(builder.fptosi(arguments[2], _INTEGERS), address, align=4)
+
+    return types.none(array, index, value), generate
+
+
+@intrinsic
 def load_one(typing, array, index):
     return array.dtype(array, index), lambda context, builder, *call: builder.load(_address(context, builder, *call))
 
@@ -281,6 +292,17 @@ def root(typing, value):
 def evens(typing, value):
     """Each even lane twice."""
     return vector(value), _elementwise(lambda builder, x: _shuffle(builder, x, (lane & ~1 for lane in range(LANES))))
+
+
+@intrinsic
+def lower_halves(typing, a, b):
+    """The first eight lanes of each."""
+    return vector(a, b), _elementwise(lambda builder, *pair: _exchange(builder, pair, 8)[0])
+
+
+@intrinsic
+def floor(typing, value):
+    return vector(value), _elementwise(lambda builder, x: _llvm(builder, "floor", x))
 
 
 @intrinsic
