@@ -16,6 +16,7 @@ from commands import folder, voxels
 from ctmar.commands.batch.journal import sole_journal
 from ctmar.commands.cli import main
 from ctmar.files import job, read_scan
+from ctmar.files.search import find_scans
 from ctmar.phantom import make_phantom
 from dicom_samples import PATIENT_ID, make_series, save
 
@@ -106,6 +107,12 @@ def test_every_scan_is_tried_and_summarised(hu, tmp_path):
     for name in ("summary.csv", "index.html", ".ctmar-journal.jsonl"):
         text = Path("out", name).read_text(encoding="utf-8")
         assert not any(secret in text for secret in (str(tmp_path), PATIENT_ID, "Müller", "1.2.826"))
+
+
+def test_a_search_may_count_copies_once_and_take_more_kinds_of_file():
+    Path("in/arrays.npz").touch()
+    found = [scan for scan in find_scans(Path("in"), keep_copies=False, more_suffixes=[".npz"]) if not scan.problem]
+    assert sum(bool(scan.series) for scan in found) == 2 and "arrays.npz" in [scan.name for scan in found]
 
 
 def test_it_resumes_and_retries(runs, hu):

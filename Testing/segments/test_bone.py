@@ -8,6 +8,7 @@ from skimage.measure import euler_number
 import ctmar
 from ctmar.segments import masks, tunnels
 from ctmar.segments.bone import segment
+from ctmar.segments.parts import Touching, holes, parts_of
 from ctmar.volume.scale import Scale
 
 SPACING = (2.0, 0.8, 0.8)
@@ -95,6 +96,17 @@ def test_a_sleeve_on_a_rod_is_not_bone_and_a_thin_bone_round_a_nail_is():
     assert not bone[X > 0].any() and dice(bone, disc(7, 0, -20) & ~nail) > 0.93
 
 
+def test_a_finger_keeps_its_bone():
+    bone = bone_of(scan((disc(25, 0, -15) | disc(7, 1, 31), 40), (disc(3.5, 1, 31), 900), flesh=False))
+    assert dice(bone, disc(3.5, 1, 31)) > 0.85
+
+
+def test_very_small_voxels_give_the_same_bone():
+    hu = scan((disc(14), 1300), (disc(9), 30))[:2, 35:85, 35:85].repeat(5, 0).repeat(4, 1).repeat(4, 2)[:, 1:, 1:]
+    labels = segment(hu, hu > 9999, (0.2, 0.2, 0.2))
+    assert dice(labels[4] == 2, np.hypot(*np.indices(hu.shape[1:]) - 100.5) < 70) > 0.97
+
+
 def test_layout_scale_and_threshold():
     hu = scan((disc(10, 15), 1000), (disc(10, -15), 260))[:4]
     nothing = NOTHING[:4]
@@ -117,7 +129,20 @@ def test_patches_are_judged_as_scikit_image_counts_their_euler_number(seed):
     parts, count = ndimage.label(patches, np.ones((3, 3, 3)))
     changes = np.array([euler_number(base | (parts == n), 1) - euler_number(base, 1) for n in range(count + 1)])
     for sign in (1, -1):
-        np.testing.assert_array_equal(tunnels._patches(base, patches, sign), patches & (sign * changes > 0)[parts])
+        expected = patches & (sign * changes > 0)[parts]
+        np.testing.assert_array_equal(tunnels._patches(base, patches, sign), expected.nonzero())
+
+
+@pytest.mark.parametrize("touching", Touching)
+@pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 1])
+def test_parts_and_holes_agree_with_scipy(touching, share):
+    mask = np.random.default_rng(0).random((7, 10, 13)) < share
+    structure = ndimage.generate_binary_structure(3, 3 if touching is Touching.BY_CORNER else 1)
+    structure[::2] &= touching is not Touching.IN_SLICE
+    for find, voxels in ((parts_of, mask), (holes, ndimage.binary_fill_holes(mask, structure) & ~mask)):
+        where, numbers = find(mask, touching)
+        expected = ndimage.label(voxels, structure)[0][voxels]
+        np.testing.assert_array_equal([*where, numbers + 1], [*voxels.nonzero(), expected])
 
 
 def test_filters_agree_with_scipy():

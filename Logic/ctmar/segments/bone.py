@@ -11,24 +11,15 @@ from scipy import ndimage
 from ctmar.segments import BONE, BONE_HU, METAL, check_threshold
 from ctmar.segments.coats import find_sleeves, hide_metal
 from ctmar.segments.marrow import SPONGY_HU, between_marrow, fill_cavities, fill_marrow, fill_plated_shafts, find_canals
-from ctmar.segments.masks import (
-    blur,
-    blur_volume,
-    bounds,
-    closed,
-    each_slice,
-    grow,
-    holes,
-    opened,
-    parts_holding,
-    shrink,
-)
+from ctmar.segments.masks import binned, blur, blur_volume, bounds, closed, each_slice, grow, opened, repeated, shrink
+from ctmar.segments.parts import Touching, holes, keep_parts
 from ctmar.segments.tunnels import cut_threads, plug_tunnels
 from ctmar.volume.checks import checked_spacing
 from ctmar.volume.orientation import Orientation
 from ctmar.volume.scale import Scale
 
 _NOISE_BLUR_MM, _MARROW_BLUR_MM, _OUTLINE_BLUR_MM = 0.7, 1.2, 1.0
+_OUTLINE_SHARE = 0.45  # Just under half, which would wear thin bone away.
 _HU_RANGE = (-200, 3000)  # Left at -1000, air would eat into the bone beside it when blurred.
 _FAINT_CORTEX, _RIDGE, _SPONGY = 0.5, 0.2, 0.4
 """As shares of the threshold: the least value of thin cortex, its least rise over its sides, and that of marrow."""
@@ -36,11 +27,14 @@ _OWN_SHARE = 0.4  # Below this share of the brightest value nearby, a voxel only
 _COMPACT_HU = 1400
 _CORTEX_MM = 2.0
 _MARROW_REACH_MM = np.array([3.0, 5.0, 5.0])  # Less across slices, to stay out of the discs.
+_SHAFT_MM = 50.0
 _FORAMEN_MM = 4.0
 _LEAST_CORTEX_MM3 = 30.0
 _SPECK_MM3, _SPECK_SHARE = (50.0, 1000.0), 0.005
 """A piece is a speck if its dense bone is under this share of all, within these limits."""
 _LEAST_DENSE = 0.05  # Of a piece, under the skin. A table that touches the patient has less.
+_FINEST_MM = 0.65  # Smaller voxels are merged up to this size, since the blurs would hide what they add.
+_SLAB_SLICES = 8
 _BODY_GRID_MM = 3.0
 _SKIN_HU, _FLESH_HU = -400, 150
 
@@ -68,14 +62,25 @@ def segment(
     voxel = np.array(orientation.arrange(checked_spacing(spacing, values.ndim)))
     hu, metal = (scale or Scale()).to_hu(orientation.view(values)), np.asarray(metal, bool)
     labels = np.zeros(values.shape, np.uint8)
-    seeds = _under_the_skin(hu, voxel)
-    seeds &= hu > bone_threshold
-    if seeds.any():
-        box = bounds(seeds, 2 * _MARROW_REACH_MM / voxel)
-        bone = _solid_bone(hu[box], orientation.view(metal)[box], seeds[box], voxel, bone_threshold)
-        np.multiply(bone, np.uint8(BONE.value), out=orientation.view(labels)[box])
+    np.multiply(
+        _bone(hu, orientation.view(metal), voxel, bone_threshold), np.uint8(BONE.value), out=orientation.view(labels)
+    )
     labels[metal] = METAL.value
     return labels
+
+
+def _bone(hu: np.ndarray, metal: np.ndarray, voxel: np.ndarray, threshold: float) -> np.ndarray:
+    factors = np.clip(_FINEST_MM // voxel, 1, hu.shape).astype(int)
+    if factors.max() > 1:
+        rough = _bone(binned(hu, factors), binned(metal, factors) > 0, voxel * factors, threshold)
+        return blur_volume(repeated(rough, factors, hu.shape), factors / 2, above=0.5)
+    bone = np.zeros(hu.shape, bool)
+    seeds = _under_the_skin(hu, voxel)
+    seeds &= hu > threshold
+    if seeds.any():
+        box = bounds(seeds, 2 * _MARROW_REACH_MM / voxel)
+        bone[box] = _solid_bone(hu[box], metal[box], seeds[box], voxel, threshold)
+    return bone
 
 
 def _under_the_skin(hu: np.ndarray, voxel: np.ndarray) -> np.ndarray:
@@ -88,12 +93,9 @@ def _under_the_skin(hu: np.ndarray, voxel: np.ndarray) -> np.ndarray:
     soft = np.bincount(parts[thick & (coarse < _FLESH_HU)], minlength=count + 1)
     has_skin, is_kept = soft > 0.7 * sizes, (soft > 0.4 * sizes) | (sizes > 0.2 * sizes.max())
     flesh = has_skin[parts]
-    for plane in flesh:
-        plane[holes(plane)[0]] = True
-    inside = shrink(flesh, (0, 2, 2)) | grow((is_kept & ~has_skin)[parts], (0, 1, 1))
-    for axis in (2, 1, 0):
-        inside = inside.repeat(strides[axis], axis)
-    return inside[tuple(map(slice, hu.shape))]
+    flesh[holes(flesh, Touching.IN_SLICE)[0]] = True  # The lungs.
+    inside = shrink(flesh, (0, 1, 1)) | grow((is_kept & ~has_skin)[parts], (0, 1, 1))
+    return repeated(inside, strides, hu.shape)
 
 
 def _solid_bone(
@@ -103,11 +105,11 @@ def _solid_bone(
     implant = metal | find_sleeves(hu, metal, voxel, threshold)
     smooth = _smoothed(hu, implant, voxel)
     dense = smooth > threshold
-    cortex, spongy, soft, clefts = _tissues(smooth, voxel, threshold)
+    bone, spongy, soft, clefts = _tissues(smooth, voxel, threshold)
     voxels_per_mm3 = min(1.0, len(hu) * voxel[0] / 10) / voxel.prod()  # A thin scan holds only a little of each bone.
     seeds = seeds & dense
 
-    bone = parts_holding(cortex, seeds, _LEAST_CORTEX_MM3 * voxels_per_mm3)
+    keep_parts(bone, seeds, _LEAST_CORTEX_MM3 * voxels_per_mm3)
     canals = find_canals(bone, soft, voxel) & ~dense
     bone |= closed(bone, _MARROW_REACH_MM / voxel) & spongy
     # A cleft beside spongy bone is the rim of the marrow. Between two plates of cortex it is a joint.
@@ -116,23 +118,26 @@ def _solid_bone(
     bone &= ~canals
     unfilled = ~bone
 
-    def fill(index: int) -> None:
-        fill_marrow(bone[index], smooth[index], canals[index], voxel[1:], threshold)
-        if metal[index].any():
-            fill_plated_shafts(bone[index], metal[index], voxel[1:])
+    def fill(start: int) -> None:
+        slab = slice(start, start + _SLAB_SLICES)
+        fill_marrow(bone[slab], smooth[slab], canals[slab], voxel[1:], threshold)
+        if metal[slab].any():
+            near = bounds(metal[slab], _SHAFT_MM / voxel)
+            fill_plated_shafts(bone[slab][near], metal[slab][near], voxel[1:])
 
-    each_slice(fill, len(bone))
+    each_slice(fill, len(bone), _SLAB_SLICES)
     bone |= between_marrow(bone & unfilled, spongy & ~(dense | canals))
-    del cortex, spongy, unfilled
+    del spongy, unfilled
 
-    bone = blur_volume(bone, _OUTLINE_BLUR_MM / voxel, above=0.45) & (bone | ~clefts)
+    bone = blur_volume(bone, _OUTLINE_BLUR_MM / voxel, above=_OUTLINE_SHARE) & (bone | ~clefts)
     bone &= ~implant
     plug_tunnels(bone, ~(implant | canals | opened(soft, _FORAMEN_MM / 2 / voxel * (0, 1, 1))), voxel)
     cut_threads(bone, ~dense, voxel)
     fill_cavities(bone, smooth, voxel)
     bone &= ~implant
     speck = np.clip(_SPECK_SHARE * np.count_nonzero(bone) * voxel.prod(), *_SPECK_MM3)
-    return parts_holding(bone, seeds, speck * voxels_per_mm3, _LEAST_DENSE)
+    keep_parts(bone, seeds, speck * voxels_per_mm3, _LEAST_DENSE)
+    return bone
 
 
 def _smoothed(hu: np.ndarray, implant: np.ndarray, voxel: np.ndarray) -> np.ndarray:

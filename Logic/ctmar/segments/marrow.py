@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import ndimage
 
-from ctmar.segments.masks import closed, grow, holes, opened
+from ctmar.segments.masks import closed, grow, opened
+from ctmar.segments.parts import Touching, Where, holes, parts_of
 
 SPONGY_HU = 70.0
 """Above muscle, nerve and fluid."""
@@ -20,12 +20,12 @@ _LONGEST_PLUG_MM = 12.0
 
 
 def fill_marrow(bone: np.ndarray, hu: np.ndarray, canal: np.ndarray, pixel: np.ndarray, bone_hu: float) -> None:
-    """Fill the holes of an axial slice that are spongy or lie in a shaft, even if their cortex has small gaps."""
+    """Fill the holes of axial slices that are spongy or lie in a shaft, even if their cortex has small gaps."""
     # A joint space is as bright as spongy bone, but too narrow to outlast the sealing.
     for seal_mm, sure_hu in ((_CORTEX_GAP_MM / 2, SPONGY_HU), (0.0, bone_hu)):
-        radii = seal_mm / pixel
+        radii = (0, *(seal_mm / pixel))
         wall = grow(bone, radii)
-        where, hole = holes(wall)
+        where, hole = holes(wall, Touching.IN_SLICE)
         if not len(hole):
             continue
         count, values = np.bincount(hole), np.where(canal[where], np.minimum(hu[where], SPONGY_HU), hu[where])
@@ -39,20 +39,22 @@ def fill_marrow(bone: np.ndarray, hu: np.ndarray, canal: np.ndarray, pixel: np.n
             is_marrow |= is_shaft | (is_spongy | is_fatty) & (share > _THIN_WALLED_SHARE)
         marrow = np.zeros_like(bone)
         marrow[where] = (is_marrow & ~is_gas & (count * pixel.prod() < _WIDEST_MM2))[hole]
-        bone |= grow(marrow, radii + 1) if seal_mm else marrow
+        bone |= grow(marrow, np.add(radii, (0, 1, 1))) if seal_mm else marrow
 
 
 def fill_plated_shafts(bone: np.ndarray, implant: np.ndarray, pixel: np.ndarray) -> None:
-    """Fill the shafts of an axial slice in which a plate or a pin takes the place of some cortex."""
-    radii = _CORTEX_GAP_MM / 2 / pixel
-    where, hole = holes(grow(bone | implant, radii))
+    """Fill the shafts of axial slices in which a plate or a pin takes the place of some cortex."""
+    radii = (0, *(_CORTEX_GAP_MM / 2 / pixel))
+    where, hole = holes(grow(bone | implant, radii), Touching.IN_SLICE)
     if len(hole):
-        by_bone, by_implant = (np.bincount(hole, grow(side, radii + 1)[where]) for side in (bone, implant))
+        by_bone, by_implant = (
+            np.bincount(hole, grow(side, np.add(radii, (0, 1, 1)))[where]) for side in (bone, implant)
+        )
         filled, marrow = grow(bone, radii), np.zeros_like(bone)
         filled[where] = True
         is_shaft, _ = _sections(filled, where, hole, pixel, _CORTEX_GAP_MM / 2)
         marrow[where] = (is_shaft & (by_bone > by_implant) & (by_implant > 0))[hole]
-        bone |= grow(marrow, radii + 1)
+        bone |= grow(marrow, np.add(radii, (0, 1, 1)))
 
 
 def between_marrow(marrow: np.ndarray, spongy: np.ndarray) -> np.ndarray:
@@ -65,25 +67,25 @@ def between_marrow(marrow: np.ndarray, spongy: np.ndarray) -> np.ndarray:
 
 
 def _sections(
-    filled: np.ndarray, where: tuple[np.ndarray, ...], hole: np.ndarray, pixel: np.ndarray, seal_mm: float
+    filled: np.ndarray, where: Where, hole: np.ndarray, pixel: np.ndarray, seal_mm: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each hole, whether its section of bone is only a wall round it, and its share of that section.
 
     The spinal canal has more than a wall: a body on one side, and processes on the others.
     """
-    parts, _ = ndimage.label(filled)
-    owner = np.empty(hole.max() + 1, int)
-    owner[hole] = parts[where] - 1
-    everywhere = np.unravel_index(np.flatnonzero(filled), filled.shape)
-    area, y, x, radius = (part[owner] for part in _ellipses(everywhere, parts[everywhere] - 1, pixel))
+    everywhere, section = parts_of(filled, Touching.IN_SLICE)
+    sample = np.empty(hole.max() + 1, int)
+    sample[hole] = np.ravel_multi_index(where, filled.shape)
+    owner = section[np.searchsorted(np.flatnonzero(filled), sample)]
+    area, y, x, radius = (part[owner] for part in _ellipses(everywhere, section, pixel))
     hole_area, hole_y, hole_x, hole_radius = _ellipses(where, hole, pixel)
     thickest_wall = radius - hole_radius + np.hypot(hole_y - y, hole_x - x) - 2 * seal_mm
     return (thickest_wall < _SHAFT_WALL_MM) & (radius - seal_mm < _SHAFT_RADIUS_MM), hole_area / area
 
 
-def _ellipses(where: tuple[np.ndarray, ...], number: np.ndarray, pixel: np.ndarray) -> tuple[np.ndarray, ...]:
+def _ellipses(where: Where, number: np.ndarray, pixel: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each numbered region's count of pixels, and the centre and long radius in mm of the ellipse that fits it."""
-    count, down, across = np.bincount(number), where[0] * pixel[0], where[1] * pixel[1]
+    count, down, across = np.bincount(number), where[1] * pixel[0], where[2] * pixel[1]
     y, x, yy, xx, xy = (
         np.bincount(number, values) / count for values in (down, across, down**2, across**2, down * across)
     )
@@ -103,7 +105,7 @@ def find_canals(bone: np.ndarray, soft: np.ndarray, voxel: np.ndarray) -> np.nda
 
 def fill_cavities(bone: np.ndarray, hu: np.ndarray, voxel: np.ndarray) -> None:
     """Fill what bone encloses on all sides, except a sinus or a brain."""
-    where, hole = holes(bone)
+    where, hole = holes(bone, Touching.BY_FACE)
     count = np.bincount(hole)
     is_gas = np.bincount(hole, hu[where] < _GAS_HU) > count / 3
     bone[where] = (count * voxel.prod() < np.where(is_gas, _LARGEST_AIR_CELL_MM3, _LARGEST_CAVITY_MM3))[hole]

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import ndimage
+from PIL import Image
 
 Box = tuple[slice, ...]
 _MOST_WORKERS = 4
@@ -22,6 +22,20 @@ def bounds(mask: np.ndarray, margin: ArrayLike = 0) -> Box:
         filled = np.flatnonzero(mask[tuple(box)].any(axis=tuple(set(range(mask.ndim)) - {axis})))
         box.append(slice(max(0, int(filled[0] - extra)), min(mask.shape[axis], int(filled[-1] + 1 + extra))))
     return tuple(box)
+
+
+def binned(volume: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """The float32 means of blocks. Those at the far edges may be cut short."""
+    depth, *block = factors.tolist()
+    planes = (volume[start : start + depth].mean(axis=0, dtype=np.float32) for start in range(0, len(volume), depth))
+    return np.stack([np.asarray(Image.fromarray(plane).reduce((block[1], block[0]))) for plane in planes])
+
+
+def repeated(volume: np.ndarray, factors: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Each voxel as a block, as far as `shape` reaches."""
+    for axis in (2, 1, 0):
+        volume = volume.repeat(factors[axis], axis)
+    return volume[tuple(map(slice, shape))]
 
 
 def _spread(source: np.ndarray, target: np.ndarray, axis: int, combine: Callable) -> None:
@@ -54,29 +68,42 @@ def _sweep(image: np.ndarray, radii: ArrayLike, spread: Callable) -> np.ndarray:
     return image
 
 
-def grow(image: np.ndarray, radii: ArrayLike) -> np.ndarray:
-    """The highest value within a near-ellipsoid, in a mask or an image of integers."""
+def _pack(mask: np.ndarray) -> np.ndarray:
+    length = mask.shape[-1]
+    packed = np.zeros((*mask.shape[:-1], -(-length // 64) * 8), np.uint8)
+    packed[..., : -(-length // 8)] = np.packbits(mask, -1, "little")
+    return packed.view("<u8")
+
+
+def _morph(image: np.ndarray, radii: ArrayLike, *growing: bool) -> np.ndarray:
+    """Grow and shrink a mask or an image of integers in turn. Nothing comes in from beyond the array's edge."""
     if image.dtype != bool:
-        return _sweep(image, radii, partial(_spread, combine=np.maximum))
+        for grows in growing:
+            image = _sweep(image, radii, partial(_spread, combine=np.maximum if grows else np.minimum))
+        return image
     length = image.shape[-1]
-    packed = np.zeros((*image.shape[:-1], -(-length // 64) * 8), np.uint8)
-    packed[..., : -(-length // 8)] = np.packbits(image, -1, "little")
-    packed = _sweep(packed.view("<u8"), radii, _spread_bits).view(np.uint8)
-    return np.unpackbits(packed, -1, length, "little").view(bool)
+    packed, row = _pack(image), _pack(np.ones(length, bool))
+    for grows in growing:
+        packed = _sweep(packed, radii, _spread_bits) if grows else ~_sweep(~packed & row, radii, _spread_bits)
+        packed &= row
+    return np.unpackbits(packed.view(np.uint8), -1, length, "little").view(bool)
+
+
+def grow(image: np.ndarray, radii: ArrayLike) -> np.ndarray:
+    """The highest value within a near-ellipsoid."""
+    return _morph(image, radii, True)
 
 
 def shrink(image: np.ndarray, radii: ArrayLike) -> np.ndarray:
-    """The lowest value likewise. Nothing comes in from beyond the array's edge."""
-    inverse = grow(~image, radii)
-    return np.invert(inverse, out=inverse)
+    return _morph(image, radii, False)
 
 
 def closed(image: np.ndarray, radii: ArrayLike) -> np.ndarray:
-    return shrink(grow(image, radii), radii)
+    return _morph(image, radii, True, False)
 
 
 def opened(image: np.ndarray, radii: ArrayLike) -> np.ndarray:
-    return grow(shrink(image, radii), radii)
+    return _morph(image, radii, False, True)
 
 
 def blur(image: np.ndarray, deviations: ArrayLike) -> np.ndarray:
@@ -92,10 +119,10 @@ def blur(image: np.ndarray, deviations: ArrayLike) -> np.ndarray:
     return image
 
 
-def each_slice(work: Callable[[int], None], count: int) -> None:
+def each_slice(work: Callable[[int], None], count: int, step: int = 1) -> None:
     """Slices run side by side. One at a time, they also keep the work in the cache."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS)) as pool:
-        list(pool.map(work, range(count)))
+        list(pool.map(work, range(0, count, step)))
 
 
 def blur_volume(volume: np.ndarray, deviations: np.ndarray, above: float | None = None) -> np.ndarray:
@@ -112,21 +139,3 @@ def blur_volume(volume: np.ndarray, deviations: np.ndarray, above: float | None 
 
     each_slice(work, len(volume))
     return blurred
-
-
-def parts_holding(mask: np.ndarray, seeds: np.ndarray, least: float, least_share: float = 0.0) -> np.ndarray:
-    """The connected parts of a mask in which at least so many voxels, and such a share of them, are `seeds`."""
-    numbers = ndimage.label(mask)[0][mask]
-    seeded = np.bincount(numbers, seeds[mask])
-    kept = np.zeros_like(mask)
-    kept[mask] = (seeded >= np.maximum(least, least_share * np.bincount(numbers)))[numbers]
-    return kept
-
-
-def holes(mask: np.ndarray) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
-    """The indices of the voxels that a mask encloses, and for each the number of its hole, from 0."""
-    free = np.ones(np.add(mask.shape, 2), bool)
-    np.logical_not(mask, out=free[(slice(1, -1),) * mask.ndim])
-    parts, _ = ndimage.label(free)
-    inside = np.flatnonzero(parts > 1)  # The first part starts in the border.
-    return tuple(index - 1 for index in np.unravel_index(inside, parts.shape)), parts.ravel()[inside] - 2
