@@ -23,12 +23,15 @@ from ctmar.phantom import make_phantom
 PACKAGE = Path(ctmar.__file__).parent
 # The host needs these results, or their sizes, before it can go on.
 WAITING = {"nonzero", "item", "is_nonzero", "_local_scalar_dense", "masked_select", "equal", "_unique2"}
+ONCE = {"_apply", "directions", "_ramp"}  # Moving a model, and tables that are kept.
 
 
-def caller():
-    """The innermost line of ctmar that is running."""
-    frame = next(frame for frame in traceback.extract_stack()[::-1] if Path(frame.filename).is_relative_to(PACKAGE))
-    return f"{Path(frame.filename).relative_to(PACKAGE)}:{frame.name}"
+def note(places):
+    """Count one for the innermost function of ctmar that is running, unless it is preparing for all slices."""
+    frames = [(Path(frame.f_code.co_filename), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None)]
+    if not any(path.name == "weights.py" or name in ONCE for path, name in frames):
+        path, name = next((path, name) for path, name in frames if path.is_relative_to(PACKAGE))
+        places[f"{path.relative_to(PACKAGE)}:{name}"] += 1
 
 
 class Operations(TorchDispatchMode):
@@ -39,9 +42,9 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         result, name = operation(*arguments, **(options or {})), operation.overloadpacket.__name__
         if name in WAITING or (name == "index" and any(getattr(i, "dtype", None) == torch.bool for i in arguments[1])):
-            self.waits[caller()] += 1
+            note(self.waits)
         if not operation.is_view and "empty" not in name:
-            self.launches[caller()] += 1
+            note(self.launches)
             sizes = [leaf.untyped_storage().nbytes() for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
             self.largest = max([self.largest, *sizes])
         return result
@@ -57,17 +60,9 @@ class Copies(TorchFunctionMode):
     def __torch_function__(self, function, types, arguments=(), options=None):
         given = [*arguments, *(options or {}).values()]
         sent = function in (torch.Tensor.to, torch.tensor, torch.as_tensor) and torch.device in map(type, given)
-        if (sent or function in (torch.Tensor.cpu, torch.Tensor.tolist)) and not isinstance(
-            given[0], torch.nn.Parameter
-        ):
-            self.places[caller()] += 1
+        if sent or function in (torch.Tensor.cpu, torch.Tensor.tolist):
+            note(self.places)
         return function(*arguments, **(options or {}))
-
-
-def count(work):
-    with plain_torch(), Operations() as operations, Copies() as copies:
-        work()
-    return operations, copies.places
 
 
 def main():
@@ -82,8 +77,9 @@ def main():
 
     print(f"{'':10}{'operations':>12}{'waits':>8}{'copies':>8}{'largest tensor, MB':>20}")
     for method in options.methods:
-        operations, copies = count(lambda: ctmar.correct(hu, phantom.spacing[-2:], method=method, device="cpu"))  # noqa: B023
-        counts = {"operations": operations.launches, "waits": operations.waits, "copies": copies}
+        with plain_torch(), Operations() as operations, Copies() as copies:
+            ctmar.correct(hu, phantom.spacing[-2:], method=method, device="cpu")
+        counts = {"operations": operations.launches, "waits": operations.waits, "copies": copies.places}
         launches, waits, copied = (places.total() for places in counts.values())
         print(f"{method:10}{launches:12}{waits:8}{copied:8}{operations.largest / 1e6:20.0f}", flush=True)
         for name, places in counts.items() if options.where else ():

@@ -1,6 +1,6 @@
 """Verify and time the selective scan's back ends at MARMamba's shapes.
 
-python -m Testing.benchmarks.scan --device cuda [--sweep] [--network] [--inference]
+python -m Testing.benchmarks.scan --device cuda [--sweep] [--network] [--inference] [--training]
 """
 
 import argparse
@@ -90,13 +90,26 @@ def report_network(options):
 
 def report_inference(options):
     """Time the whole network, in its guided form, on 512×512 slices."""
-    network = MARMamba(in_channels=12, out_channels=4, residual=False).to(options.device)
+    network = MARMamba(in_channels=14, out_channels=6, residual=False).to(options.device)
     on_gpu = options.device.type == "cuda"
-    x = torch.randn(8 if on_gpu else 1, 12, 512, 512, device=options.device)
+    x = torch.randn(8 if on_gpu else 1, 14, 512, 512, device=options.device)
     for network.fused in [True] if on_gpu else [True, False]:
         with torch.no_grad(), torch.autocast("cuda", torch.float16, enabled=on_gpu, cache_enabled=False):
             taken = min(milliseconds(partial(network, x), options.device) for _ in range(2)) / len(x)
         print(f"inference{'' if network.fused else ', not fused'}: {taken:.1f} ms per slice", flush=True)
+
+
+def report_training(options):
+    """Time the whole network and its gradient on four crops of 96×96, in float32."""
+    network = MARMamba(in_channels=14, out_channels=6, residual=False).to(options.device)
+    x = torch.randn(4, 14, 96, 96, device=options.device)
+
+    def both():
+        torch.autograd.grad(network(x).square().mean(), list(network.parameters()))
+
+    for network.fused in [True] if x.is_cuda else [True, False]:
+        taken = min(milliseconds(both, options.device) for _ in range(2))
+        print(f"training{'' if network.fused else ', not fused'}: {taken:.1f} ms per step", flush=True)
 
 
 def main():
@@ -108,6 +121,7 @@ def main():
     parser.add_argument("--sweep", action="store_true", help="try other launch settings of the Triton scan")
     parser.add_argument("--network", action="store_true", help="also verify the whole network and its gradient")
     parser.add_argument("--inference", action="store_true", help="also time the whole network on 512×512 slices")
+    parser.add_argument("--training", action="store_true", help="also time the whole network with its gradient")
     options = parser.parse_args()
     on_gpu = options.device.type == "cuda"
     options.batch = options.batch or (16 if on_gpu else 1)
@@ -124,6 +138,8 @@ def main():
         report_network(options)
     if options.inference:
         report_inference(options)
+    if options.training:
+        report_training(options)
     if options.sweep:
         from ctmar.kernels.scan import on_triton
 
