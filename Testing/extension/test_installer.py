@@ -87,7 +87,7 @@ def test_windows_avoids_torch_2_13_0():
     assert makePlan(None, SLICER, "win32", hasExtension=True).tryExtension
 
 
-@pytest.mark.parametrize(("driver", "size"), [(None, "1.4 GB"), ("/usr/bin/nvidia-smi", "6.0 GB")])
+@pytest.mark.parametrize(("driver", "size"), [(None, "1.5 GB"), ("/usr/bin/nvidia-smi", "6.0 GB")])
 def test_linux_gets_cuda_only_with_a_driver_and_hears_the_size_first(monkeypatch, driver, size):
     monkeypatch.setattr("shutil.which", lambda name: driver)
     plan = makePlan(None, SLICER, "linux", hasExtension=False)

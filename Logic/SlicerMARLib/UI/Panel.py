@@ -71,16 +71,18 @@ class Panel(slicer.util.VTKObservationMixin):
     def enter(self) -> None:
         """Another module may have changed the views, so they are brought back to what this panel says."""
         self._entered = self._pickInput = True
-        self.status.say("")
         self.refresh()
         if (outputs := self.results.outputs) and outputs.input is self.settings["input"]:
-            self.status.caption(self.results.show(self.settings))
+            caption = self.results.show(self.settings)
+            if not self.status.failed:  # A run may have failed while the user was away.
+                self.status.caption(caption)
             keeps3D = outputs.segmentation and Views.layoutOf(slicer.mrmlScene) == Views.WITH_3D
             self.results.arrange(Views.WITH_3D if keeps3D else Views.SIDE_BY_SIDE)
 
     def exit(self) -> None:
         """A correction carries on. An idle worker ends, so that other modules have the GPU."""
         self._entered = self._metalEdited = False
+        self.status.say("")
         self.metal.forget()
         self._deviceCheck.cancel(keepWarm=True)
         self.results.finish()
@@ -151,6 +153,7 @@ class Panel(slicer.util.VTKObservationMixin):
             earlier.remove()
         self.form.showDevice(record["device"])
         if not self._entered:  # The views are another module's now.
+            self.status.say("")
             self.logic.worker.stopIfIdle()
             return
         caption = self.results.show(settings)

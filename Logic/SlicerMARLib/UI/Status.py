@@ -25,6 +25,10 @@ class Status:
         self._isCaption = False
         self._activity, self._coldSince = "", float("inf")
 
+    @property
+    def failed(self) -> bool:
+        return self._failedUnder is not None
+
     def say(self, text: str) -> None:
         self._failedUnder, self._isCaption = None, False
         self._form.statusLabel.text = text
@@ -46,7 +50,7 @@ class Status:
         self._failedUnder = self._circumstances()
 
     def dropStaleError(self) -> None:
-        if self._failedUnder is not None and self._failedUnder != self._circumstances():
+        if self.failed and self._failedUnder != self._circumstances():
             self.say("")
 
     def begin(self, activity: str, mayCompile: bool = False) -> None:

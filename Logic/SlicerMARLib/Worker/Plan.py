@@ -27,7 +27,7 @@ OLDEST = {
 }
 """What the worker imports, besides the pydicom that every Slicer has."""
 CPU_INDEX = "https://download.pytorch.org/whl/cpu"
-_GIGABYTES = {"without torch": 0.6, "CPU": 1.4, "CUDA": 6.0}
+_GIGABYTES = {"without torch": 0.6, "CPU": 1.5, "CUDA": 6.0}
 
 
 @dataclass(frozen=True)
