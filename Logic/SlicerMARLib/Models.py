@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from slicer.util import arrayFromVolume
 
 from ctmar import MarError
-from ctmar.files.outputs import check_outputs, staged_outputs
-from ctmar.files.stl import write_stl
+from ctmar.files.stl import save_models
 from ctmar.segments import SEGMENTS
 from ctmar.volume.orientation import SWAP_RAS_LPS
 from SlicerMARLib.Nodes import Geometry, Segments
@@ -70,18 +69,16 @@ def saveModels(run: Run[Any], worker: Worker, outputs: OutputNodes, folder: Path
     """Write the result's segmentation as it is now, where it lies in the world."""
     if outputs.segmentation is None:
         raise MarError(_("This result has no segmentation. Segment it first."))
-    paths = [folder / kind.model_name for kind in SEGMENTS]
-    check_outputs(paths, [], overwrite)
     volume = outputs.corrected
     arrays = {"labels": (yield from Segments.labelsOf(outputs)), "share": _layer(outputs, "MetalShare")}
     with run.job(worker) as job:
         yield from run.perform(job, "mesh", arrays, affine=Geometry.indexToRAS(volume).tolist())
         meshes = _meshes(job)
-    with staged_outputs([], overwrite) as stage:
-        for path, mesh in zip(paths, meshes):
-            write_stl(stage(path), cast(Any, _inWorldLPS(mesh, volume.GetParentTransformNode())))
-            yield WORKING
-    return paths
+    placed: dict[Any, Any] = {}
+    for kind, mesh in zip(SEGMENTS, meshes):
+        placed[kind] = _inWorldLPS(mesh, volume.GetParentTransformNode())
+        yield WORKING
+    return save_models(folder, placed, overwrite)
 
 
 def _inWorldLPS(mesh: Surface, parent: Any) -> Surface:

@@ -74,6 +74,15 @@ def test_each_network_corrects_a_volume_node(logic, title, volume, phantom):
         assert f"{title.lower()}.safetensors (sha256" in node.GetAttribute("MetalArtifactReduction.Weights")
 
 
+def test_the_uncertainty_is_that_of_the_array_call(volume, phantom):
+    nodes = logic.process(volume, onlySlice=3)
+    result = ctmar.correct(phantom.corrupted, phantom.spacing, slices=[3])
+    assert result.uncertainty.any() and nodes.notes == result.notes
+    np.testing.assert_allclose(arrayFromVolume(nodes.uncertainty), result.uncertainty[3:4], atol=0.5)
+    np.testing.assert_array_equal(arrayFromVolume(nodes.part("MetalShare")), result.metal_share[3:4])
+    assert logic.process(volume, method="li").uncertainty is None
+
+
 def test_results_are_named_after_the_network_that_the_weights_hold(volume):
     from ctmar.networks.weights import shipped
 

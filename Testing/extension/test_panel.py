@@ -1,5 +1,6 @@
 """The real panel code, clicked in a real Qt window against a slicer-core scene."""
 
+import json
 import sys
 import time
 import unittest
@@ -17,7 +18,11 @@ from ctmar.phantom import make_phantom
 from desktop import ctk, open_desktop, qt
 from desktop.pythonqt import unwrap
 from slicer_scene import add_phantom, add_sequence, open_scene, render, reopen, segment_voxels
+from SlicerMARLib.Nodes.Colours import colourUncertainty
+from SlicerMARLib.Nodes.OutputNodes import PREFIX
+from SlicerMARLib.Nodes.Volumes import SCALAR, volumeOf
 from SlicerMARLib.SelfTest import runAll, settle
+from SlicerMARLib.Steps import atOnce
 from SlicerMARLib.Worker import Plan
 from SlicerMARLib.Worker.Client import sharedWorker
 from SlicerMARLib.Worker.Run import Run
@@ -298,6 +303,21 @@ def test_one_press_segments_and_another_saves_and_edits_are_kept(desktop, panel,
     press(panel, "save")
     assert desktop.questions == [f"Replace metal.stl, bone.stl in {tmp_path}?"]
     assert 84 < (tmp_path / "bone.stl").stat().st_size < 0.8 * whole
+
+
+def test_uncertainty_colours_the_result_and_notes_stay_with_it(desktop, panel, phantom):
+    press(panel, "apply")
+    nodes, checkbox, right = panel.results.outputs, panel.form.controls["showUncertainty"], desktop.logics["Yellow"]
+    assert not checkbox.enabled
+    plain, doubt = render(right), np.full(phantom.corrupted.shape, 10, np.float32)
+    doubt[:, :, :64] = 150
+    colourUncertainty(nodes.add("Uncertainty", atOnce(volumeOf(doubt, nodes.corrected, SCALAR))))
+    nodes.corrected.SetAttribute(PREFIX + "Record", json.dumps({**nodes.record, "notes": ["Slice 3 is doubtful."]}))
+    settle(panel)
+    checkbox.click()
+    changed = (render(right) != plain).any(axis=-1)
+    assert changed[:, :180].any() and not changed[:, 270:].any()
+    assert (panel.form.notesLabel.text, panel.form.notesLabel.visible) == ("Slice 3 is doubtful.", True)
 
 
 def test_export_asks_before_making_up_a_patient(desktop, panel, tmp_path):
