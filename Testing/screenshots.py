@@ -17,18 +17,21 @@ from desktop_user import open_module, press, run_and_quit, wait
 FOLDER = Path(__file__).parents[1] / "Resources/Screenshots"
 
 
-def save(name, widget):
+def save(name, widget, margin=0.0):
     slicer.util.forceRenderAllViews()
     path = FOLDER / name
     ctk.ctkWidgetsUtils.grabWidget(widget).save(str(path))
     picture = Image.open(path).convert("RGB")
-    picture.quantize(128, Image.Quantize.MAXCOVERAGE, dither=Image.Dither.NONE).save(path, optimize=True)
+    picture = picture.crop((0, int(margin * picture.height), picture.width, int((1 - margin) * picture.height)))
+    picture.quantize(256, dither=Image.Dither.NONE).save(path, optimize=True)
 
 
 def main():
     window, views = slicer.util.mainWindow(), slicer.app.layoutManager().viewport()
     slicer.util.setDataProbeVisible(False)
     slicer.util.setApplicationLogoVisible(False)
+    slicer.util.setStatusBarVisible(False)
+    window.resize(1280, 720)
     panel = open_module()
     press(panel, "sample")
     save("1-metal.png", window)
@@ -37,7 +40,7 @@ def main():
     for name in ("showLabels", "showUncertainty"):
         panel.form.controls[name].click()
     wait(panel)
-    save("3-overlays.png", views)
+    save("3-overlays.png", views, margin=0.22)
     for name in ("showLabels", "showUncertainty"):
         panel.form.controls[name].click()
     press(panel, "bone")

@@ -226,7 +226,10 @@ def test_working_copies_go_with_their_result_and_not_with_its_clone(application,
     clones = [application[1]["Volumes"].CloneVolume(scene, nodes.corrected, "Clone") for _ in range(2)]
     scene.RemoveNode(clones[0])
     logic.blend(nodes, 0.5, 0.5)
-    assert OutputNodes.of(clones[1]) is None
+    in_data = scene.AddNewNodeByClass("vtkMRMLScalarVolumeNode")
+    in_data.CopyContent(nodes.corrected)  # As the Data module clones.
+    assert OutputNodes.of(clones[1]) is OutputNodes.of(in_data) is None
+    scene.RemoveNode(in_data)
     scene.RemoveNode(nodes.corrected)
     names = {node.GetName() for node in slicer.util.getNodesByClass("vtkMRMLVolumeNode")}
     assert names == {"CT", clones[1].GetName(), "CT LI labels", "CT LI attention (size of the correction)"}

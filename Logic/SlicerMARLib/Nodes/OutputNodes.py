@@ -186,12 +186,12 @@ def addOutputNodes(inputNode: VolumeNode, volumes: dict[str, VolumeNode], record
 
 
 def disownClones(scene: slicer.vtkMRMLScene) -> None:
-    """Make a clone of a result a plain volume. It has the result's attributes, and refers to the same parts."""
+    """Make a clone of a result a plain volume. It has the result's attributes, and its parts or none at all."""
     roles, claimed = [PREFIX + role for role in _UNLISTED + _LISTED], set[str]()
     for node in nodesOfClass(scene, SCALAR):
         if node.GetAttribute(ROLE) == "Corrected":
             parts = set(filter(None, map(node.GetNodeReferenceID, roles)))
-            if parts & claimed:
+            if parts & claimed or not (parts or node.GetNodeReferenceID(PREFIX + "Input")):
                 node.SetAttribute(ROLE, "Clone")
                 for role in (*roles, PREFIX + "Segmentation"):
                     node.RemoveNodeReferenceIDs(role)
