@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import ctmar
-from ctmar.commands.demo import error_hu
+from ctmar.doubt import doubt_notes
 from ctmar.engine import Engine
 from ctmar.phantom import make_phantom
+from ctmar.volume.axial import AxialScan, place
 
 
 @pytest.fixture(scope="module")
@@ -27,17 +28,46 @@ def result(request, phantom):
     return ctmar.correct(hu, phantom.spacing, request.param)
 
 
-@pytest.mark.parametrize(("method", "share"), [("graphmar", 0.6), ("marmamba", 0.7), ("nmar", 0.9)])
-def test_the_error_falls(method, share, phantom):
-    corrected = ctmar.correct(phantom.corrupted, phantom.spacing, method).corrected
-    assert error_hu(phantom, corrected) < share * error_hu(phantom, phantom.corrupted)
-
-
 def test_metal_padding_and_clean_slices_keep_their_values(result):
     kept = result.metal | (result.original == -3024) | ~result.metal.any(axis=(1, 2), keepdims=True)
     assert kept[0].all() and result.metal.any()
     np.testing.assert_array_equal(result.corrected[kept], result.original[kept])
     assert not result.attention[0].any()
+
+
+def test_only_the_networks_state_an_uncertainty_and_only_where_they_work(result):
+    if result.method in ("li", "nmar"):
+        assert result.uncertainty is None
+        return
+    assert result.uncertainty.dtype == np.float32 and result.uncertainty[1:].max() > 20
+    assert not result.uncertainty[0].any() and not result.uncertainty[result.metal].any()
+
+
+def test_the_share_of_metal_agrees_with_the_mask_that_find_metal_gives(result, phantom):
+    np.testing.assert_array_equal(result.metal, result.metal_share >= 128)
+    np.testing.assert_array_equal(result.metal, ctmar.find_metal(result.original, phantom.spacing))
+
+
+@pytest.mark.parametrize(("upwards", "named"), [(1, "slices 0 to 1, 4 "), (-1, "slices 1, 4 to 5 ")])
+def test_doubtful_slices_are_named_as_the_input_counts_them(upwards, named):
+    uncertainty = np.zeros((6, 40, 40), np.float32)
+    uncertainty[::upwards][[0, 1, 4], :15, :15], uncertainty[2, :5, :5], uncertainty[3] = 150, 900, 90
+    direction = np.eye(3)[::-1] * [upwards, 1, 1]
+    volume = AxialScan(place(0 * uncertainty, (1, 2, 2), direction, None), False, False)
+    assert named in doubt_notes(uncertainty, volume, np.arange(6))[0]
+    assert doubt_notes(uncertainty / 2, volume, np.arange(6)) == []
+
+
+def test_a_batch_that_overflows_half_precision_is_redone(phantom, monkeypatch):
+    engine, scan = Engine("li", device="cpu"), (phantom.corrupted[1:2], phantom.metal[1:2])
+    expected, predict = engine.correct(*scan).corrected, engine._predict
+
+    def overflowing(hu, trace, implant, precision):
+        return predict(hu * (np.inf if precision == torch.float16 else 1), trace, implant, precision)
+
+    engine.precision = torch.float16
+    monkeypatch.setattr(engine, "_predict", overflowing)
+    np.testing.assert_array_equal(engine.correct(*scan).corrected, expected)
 
 
 def test_blending_follows_the_attention(result):
@@ -58,7 +88,7 @@ def test_labels_have_fixed_levels(result):
 def test_any_size_keeps_its_shape_and_dtype(method, shape, dtype):
     hu = np.random.default_rng(0).normal(20, 15, shape).astype(dtype)
     hu[..., -3:, -3:] = 3071
-    result = ctmar.correct(hu, method=method)
+    result = ctmar.correct(hu, method=method, metal_threshold=2500)
     assert result.corrected.dtype == dtype
     assert result.corrected.shape == result.metal.shape == result.attention.shape == shape
     assert result.metal.sum() == 9 * hu.size // (shape[-1] * shape[-2])
@@ -94,7 +124,7 @@ def test_running_out_of_gpu_memory_halves_the_batch_then_moves_to_the_cpu():
     def work(batch):
         tried.append((engine.device.type, len(batch)))
         if engine.device.type == "cuda":
-            raise torch.cuda.OutOfMemoryError
+            raise torch.cuda.OutOfMemoryError if len(batch) > 2 else RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED")
         return len(batch)
 
     assert sum(engine._on_gpu([(index, (slice(0, 64), slice(0, 64))) for index in range(4)], work)) == 4

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ctmar.doubt import doubt_notes
 from ctmar.errors import MarError
 from ctmar.result import Result
 from ctmar.volume.axial import AxialScan, place
@@ -35,9 +36,9 @@ def find_metal(
     metal_threshold: float | None = None,
     calibrate: Calibrate = True,
 ) -> np.ndarray:
-    """The mask that `correct` would use, after the same checks. It does not need torch."""
+    """The mask that `correct` would use, after the same checks."""
     volume = AxialScan(place(hu, spacing, direction, None), calibrate, metal_threshold is None)
-    return _metal(volume, None, metal_threshold)
+    return _metal(volume, None, metal_threshold)[0]
 
 
 def correct(
@@ -77,10 +78,14 @@ def correct(
         raise MarError(f"There is no method {method!r}. Choose one of {', '.join(METHODS)}.")
     volume = AxialScan(place(hu, spacing, direction, origin), calibrate, metal is None and metal_threshold is None)
     chosen = volume.chosen(slices)
-    mask = _metal(volume, metal, metal_threshold)
+    mask, share = _metal(volume, metal, metal_threshold)
     has_metal = volume.orientation.view(mask).any(axis=(1, 2))
     with _engine(method, weights, device) as engine:
-        corrected, attention = _in_chunks(engine, volume, mask, np.flatnonzero(has_metal & chosen), progress)
+        indices = np.flatnonzero(has_metal & chosen)
+        corrected, attention, uncertainty = _in_chunks(engine, volume, mask, share is not None, indices, progress)
+        notes = [*volume.notes, *engine.notes, *([] if has_metal.any() else [NO_METAL])]
+        if uncertainty is not None:
+            notes += doubt_notes(uncertainty, volume, indices)
         return Result(
             original=volume.original,
             corrected=corrected,
@@ -90,21 +95,24 @@ def correct(
             attention_name=engine.attention_name,
             weights=engine.weights_name,
             device=str(engine.device),
-            notes=(*volume.notes, *engine.notes, *([] if has_metal.any() else [NO_METAL])),
+            notes=tuple(notes),
             scale=volume.scale,
+            uncertainty=uncertainty,
+            metal_share=share,
             lps_affine=volume.placed.lps_affine,
             network=engine.network,
             source=hu,
         )
 
 
-def _metal(volume: AxialScan, mask: Any, threshold: float | None) -> np.ndarray:
-    """The metal, laid out as the input is."""
+def _metal(volume: AxialScan, mask: Any, threshold: float | None) -> tuple[np.ndarray, np.ndarray | None]:
+    """The metal and, unless the user states it, each voxel's share of it. Both are laid out as the input is."""
     if (given := volume.given_metal(mask, threshold)) is not None:
-        return given
-    from ctmar.metal import rules
+        return given, None
+    from ctmar.metal import HALF, metal_share
 
-    return volume.as_input(rules.find_metal(volume.hu, volume.spacing))
+    share = volume.as_input(metal_share(volume.hu, volume.spacing[0]))
+    return share >= HALF, share
 
 
 @contextmanager
@@ -121,11 +129,12 @@ def _engine(method: str, weights: str | os.PathLike[str] | None, device: str) ->
 
 
 def _in_chunks(
-    engine: Engine, volume: AxialScan, metal: np.ndarray, indices: np.ndarray, progress: Progress | None
-) -> tuple[np.ndarray, np.ndarray]:
+    engine: Engine, volume: AxialScan, metal: np.ndarray, outlined: bool, indices: np.ndarray, progress: Progress | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """Correct some axial slices, and put them back in the input's layout and scale."""
     view = volume.orientation.view
     corrected, attention = volume.original.copy("K"), np.zeros(metal.shape, np.float32)
+    uncertainty = np.zeros(metal.shape, np.float32) if engine.predicts_uncertainty else None
     count = max(1, _CHUNK_PIXELS // volume.hu[0].size)
     start = 0
 
@@ -136,6 +145,8 @@ def _in_chunks(
     for start in range(0, max(1, len(indices)), count):
         chunk = indices[start : start + count]
         before, mask = (np.ascontiguousarray(part[chunk]) for part in (volume.hu, view(metal)))
-        after, view(attention)[chunk] = engine.correct(before, mask, report)
+        after, view(attention)[chunk], doubt = engine.correct(before, mask, report, outlined)
+        if uncertainty is not None:
+            view(uncertainty)[chunk] = doubt
         volume.put_back(corrected, chunk, after)
-    return corrected, attention
+    return corrected, attention, uncertainty

@@ -6,31 +6,37 @@ import hashlib
 import os
 from collections import defaultdict
 from collections.abc import Callable, Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ctmar.devices import choose_device
+from ctmar.devices import choose_device, is_out_of_memory
 from ctmar.errors import MarError
 from ctmar.filters import artifact_size
+from ctmar.metal.trace import edge_share, trace_of
 from ctmar.names import network_title
 from ctmar.networks import weights as weight_files
-from ctmar.networks.model import Model
-from ctmar.planes import describe
+from ctmar.networks.inputs import as_slices, planes_for
+from ctmar.networks.model import Model, Prediction
 from ctmar.planes.guidance import AIR_HU, li_change, nmar_change
 from ctmar.result import FULL_ATTENTION_HU, cast_like
+from ctmar.threads import side_by_side
 from ctmar.volume.field import Box, feather, find_box, find_padding
 
 CLASSICAL = {"li": li_change, "nmar": nmar_change}
-HU_RANGE = (-8000.0, 30000.0)
 GPU_BATCH_PIXELS = 16 * 512 * 512
-MOST_WORKERS = 8  # Each holds one slice's feature maps, so this bounds memory.
 
 Batch = list[tuple[int, Box]]
+
+
+class Correction(NamedTuple):
+    corrected: np.ndarray
+    attention: np.ndarray
+    uncertainty: np.ndarray | None
 
 
 class Engine:
@@ -47,10 +53,16 @@ class Engine:
         self.precision = torch.float16 if self.device.type == "cuda" else torch.float32
         if method not in CLASSICAL:
             path = weight_files.shipped(method) if weights is None else Path(weights)
-            self.model = weight_files.load(path).to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.model = weight_files.load(path).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if self.model.spec.scaling in ("outline", "halved"):
+                raise MarError(f"{path.name} holds a helper network, which corrects no scan. Give other weights.")
             self.method = self.model.method  # The weights decide which network runs.
             self.network = network_title(self.model.spec.architecture, self.model.uses_graphs)
             self.weights_name = f"{path.name} (sha256 {hashlib.sha256(path.read_bytes()).hexdigest()[:12]})"
+            try:
+                self.model.to(self.device)
+            except RuntimeError as error:
+                self._retreat(error)
         elif weights is not None:
             raise MarError(f"The method {method!r} takes no weights. Choose graphmar or marmamba, or leave them out.")
 
@@ -58,15 +70,24 @@ class Engine:
     def attention_name(self) -> str:
         return "predicted artifact" if self.model and self.model.predicts_artifact else "size of the correction"
 
+    @property
+    def predicts_uncertainty(self) -> bool:
+        return self.model is not None and self.model.scaling.fills_trace
+
     def correct(
-        self, hu: np.ndarray, metal: np.ndarray, progress: Callable[[int, int], None] | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The corrected copy of (slices, rows, columns), and its attention."""
-        corrected, attention = hu.copy(), np.zeros(hu.shape, np.float32)
+        self,
+        hu: np.ndarray,
+        metal: np.ndarray,
+        progress: Callable[[int, int], None] | None = None,
+        outlined: bool = False,
+    ) -> Correction:
+        """Correct (slices, rows, columns). `outlined` says that the metal is the outline, not a user's mask."""
+        maps = [np.zeros(hu.shape, np.float32) for _ in range(1 + self.predicts_uncertainty)]
+        target = Correction(hu.copy(), maps[0], maps[1] if self.predicts_uncertainty else None)
         slices = [(int(index), find_box(hu[index], metal[index])) for index in np.flatnonzero(metal.any(axis=(1, 2)))]
 
         def work(batch: Batch) -> int:
-            self._correct_batch(batch, hu, metal, corrected, attention)
+            self._correct_batch(batch, hu, metal, outlined, target)
             return len(batch)
 
         done = 0
@@ -77,7 +98,7 @@ class Engine:
                 done += count
                 if progress:
                     progress(done, len(slices))
-        return corrected, attention
+        return target
 
     def _on_gpu(self, slices: Batch, work: Callable[[Batch], int]) -> Generator[int, None, None]:
         by_size = defaultdict(list)
@@ -89,12 +110,14 @@ class Engine:
                 try:
                     yield work(waiting[:count])
                     del waiting[:count]
-                except torch.cuda.OutOfMemoryError:
-                    self._retreat(count, height * width)
+                except RuntimeError as error:
+                    self._retreat(error, count, height * width)
             yield from _on_cpu(waiting, work)
 
-    def _retreat(self, count: int, pixels: int) -> None:
+    def _retreat(self, error: RuntimeError, count: int = 1, pixels: int = 0) -> None:
         """After running out of GPU memory: halve the batch or, at one slice, move to the CPU."""
+        if not is_out_of_memory(error):
+            raise error
         self.batch_pixels = count // 2 * pixels
         if count == 1:
             self.device, self.precision = torch.device("cpu"), torch.float32
@@ -104,44 +127,49 @@ class Engine:
 
     @torch.inference_mode()
     def _correct_batch(
-        self, batch: Batch, hu: np.ndarray, metal: np.ndarray, corrected: np.ndarray, attention: np.ndarray
+        self, batch: Batch, hu: np.ndarray, metal: np.ndarray, outlined: bool, target: Correction
     ) -> None:
         before = np.stack([hu[index][box] for index, box in batch], dtype=np.float32, casting="unsafe")
-        masks = np.stack([metal[index][box] for index, box in batch])
+        implants = np.stack([metal[index][box] for index, box in batch])
         padding = np.stack([find_padding(hu[index])[box] for index, box in batch])
-        fade = np.stack([feather(box, hu.shape[1:]) for _, box in batch])
-        original, mask, outside, weight = (
-            torch.from_numpy(part).to(self.device)[:, None] for part in (before, masks, padding, fade)
-        )
-        after, size = self._predict(original.masked_fill(outside, AIR_HU).clamp(*HU_RANGE), masks)
-        if not after.isfinite().all():
-            raise MarError("The network's output is not finite. Check the weights, or try the CPU.")
-        weight = weight * ~(mask | outside)
-        change = (torch.maximum(after, original.clamp_max(AIR_HU)) - original) * weight
-        size = artifact_size(change, mask) / FULL_ATTENTION_HU if size is None else size * weight
-        size = size.clamp(0, 1).masked_fill(mask, 1).masked_fill(outside, 0)
-        for (index, box), difference, share in zip(batch, change[:, 0].cpu().numpy(), size[:, 0].cpu().numpy()):
-            values = cast_like(hu[index][box] + difference, hu.dtype)
-            np.copyto(corrected[index][box], values, where=difference != 0)
-            attention[index][box] = share
+        fade = np.stack([feather(box, hu.shape[1:]) for _, box in batch]) * ~padding
+        # Weights that return nothing inside their mask were trained on masks that hold the bloom, as a user's may.
+        fills = self.model is None or self.model.scaling.fills_trace
+        traces = np.stack([*map(trace_of, before, implants)]) if fills or outlined else implants
+        planes = np.stack([before, fade, implants, traces], 1, dtype=np.float32)
+        original, weight, implant, trace = torch.from_numpy(planes).to(self.device).split(1, 1)
 
-    def _predict(self, hu: Tensor, metal: np.ndarray) -> tuple[Tensor, Tensor | None]:
+        for precision in dict.fromkeys([self.precision, torch.float32]):  # Half precision can overflow.
+            after, size, doubt = self._predict(as_slices(before, padding, self.device), traces, implants, precision)
+            change = (torch.maximum(after, original.clamp_max(AIR_HU)) - original) * weight
+            change = (
+                (change - edge_share(implant) * change.clamp_max(0)) * (1 - implant) if fills else change * (1 - trace)
+            )
+            size = artifact_size(change, trace) / FULL_ATTENTION_HU if size is None else size * weight
+            size = torch.maximum(size.clamp(0, 1), trace) * (weight > 0)
+            maps = [change, size, *([] if doubt is None else [doubt * weight * (1 - implant)])]
+            outputs = torch.cat(maps, 1).cpu().numpy()
+            if np.isfinite(outputs).all():
+                break
+        else:
+            raise MarError("The network's output is not finite. Check the weights, or try the CPU.")
+        for (index, box), (difference, *values) in zip(batch, outputs):
+            np.copyto(
+                target.corrected[index][box], cast_like(hu[index][box] + difference, hu.dtype), where=difference != 0
+            )
+            target.attention[index][box] = values[0]
+            if target.uncertainty is not None:
+                target.uncertainty[index][box] = values[1]
+
+    def _predict(self, hu: Tensor, trace: np.ndarray, implant: np.ndarray, precision: torch.dtype) -> Prediction:
+        """The corrected slices, and their attention and uncertainty where the method has them."""
         if self.model is None:
-            return hu + CLASSICAL[self.method](hu, torch.from_numpy(metal).to(hu.device)[:, None]), None
-        prediction = self.model(describe(hu, metal, self.model.scaling.guided, self.model.uses_graphs), self.precision)
-        return prediction.hu, prediction.attention if self.model.predicts_artifact else None
+            return Prediction(hu + CLASSICAL[self.method](hu, torch.from_numpy(trace).to(hu.device)[:, None]), None)
+        after, attention, second = self.model(planes_for(self.model, hu, trace, implant, precision), precision)
+        return Prediction(
+            after, attention if self.model.predicts_artifact else None, second if self.predicts_uncertainty else None
+        )
 
 
 def _on_cpu(slices: Batch, work: Callable[[Batch], int]) -> Generator[int, None, None]:
-    """Slices run side by side, which keeps cores busier than splitting each operation does."""
-    threads = torch.get_num_threads()
-    workers = min(threads, len(slices), MOST_WORKERS)
-    if workers <= 1:
-        yield from (work([one]) for one in slices)
-        return
-    pool = ThreadPoolExecutor(workers, initializer=torch.set_num_threads, initargs=(threads // workers,))
-    try:
-        yield from pool.map(work, ([one] for one in slices))
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
+    return side_by_side(work, [[one] for one in slices])

@@ -1,4 +1,4 @@
-"""Small image filters on (B, C, H, W) tensors."""
+"""Small image filters. Tensors are (B, C, H, W)."""
 
 from __future__ import annotations
 
@@ -41,6 +41,22 @@ def pad_to_multiple(images: Tensor, multiple: int) -> Tensor:
     if height % multiple == width % multiple == 0:
         return images
     return functional.pad(images, (0, -width % multiple, 0, -height % multiple), mode="replicate")
+
+
+def shrink(images: Tensor, step: int) -> Tensor:
+    """The means of squares of `step` pixels."""
+    return images if step == 1 else functional.avg_pool2d(pad_to_multiple(images, step), step)
+
+
+def shrink_mask(mask: Tensor, step: int) -> Tensor:
+    return mask if step == 1 else shrink(mask.float(), step) > 0
+
+
+def enlarge(images: Tensor, step: int, like: Tensor, mode: str = "bilinear") -> Tensor:
+    """Undo `shrink`, to the size of `like`."""
+    if step == 1:
+        return images
+    return functional.interpolate(images, scale_factor=step, mode=mode)[..., : like.shape[2], : like.shape[3]]
 
 
 def artifact_size(difference: Tensor, metal: Tensor) -> Tensor:

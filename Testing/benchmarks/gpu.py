@@ -12,10 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ctmar import METHODS
+from ctmar import METHODS, find_metal
 from ctmar.engine import CLASSICAL, Engine
 from ctmar.kernels import gpu, projection
-from ctmar.metal.rules import find_metal
 from ctmar.networks import weights
 from ctmar.phantom import make_phantom
 
@@ -35,7 +34,7 @@ def rms(difference):
 def report(method, folder, hu, metal, repeats, profile):
     """Print one row. Returns whether the GPU stays within 1 HU RMS of the CPU."""
     path = None if method in CLASSICAL else folder / f"{method}.safetensors"
-    expected, _ = Engine(method, path, "cpu").correct(hu, metal)
+    expected = Engine(method, path, "cpu").correct(hu, metal).corrected
     engine = Engine(method, path, "cuda")
     found = []
     first = seconds(lambda: found.append(engine.correct(hu, metal)[0]))

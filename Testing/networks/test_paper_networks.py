@@ -25,6 +25,7 @@ from training.fitting.trainer import train
 from training_data import QUICK, streaked
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.toml"))
+TRAINED_ELSEWHERE = {"graphmar", "marmamba", "outline", "outline-2", "first-pass"}
 NARROW = {
     "unet": "{widths=[8,8,8],depths=[1,1,1]}",
     "fbpconvnet": "{width=4}",
@@ -51,13 +52,13 @@ def test_models_lists_every_network_with_the_papers_counts(capsys):
     assert {read_recipe(name).model.architecture for name in counts} == set(ARCHITECTURES)
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"graphmar", "marmamba"}))
+@pytest.mark.parametrize("name", sorted(set(NAMES) - TRAINED_ELSEWHERE))
 def test_each_recipe_trains_exports_and_corrects(cases, tmp_path, name):
     narrow = NARROW.get(read_recipe(name).model.architecture, "{}")
     recipe = read_recipe(name, [*BRIEF, f"model.settings={narrow}"])
     train(recipe, cases, cases, tmp_path, "cpu")
     hu, _, metal = streaked(50)
-    result = ctmar.correct(hu.clip(-1024, 3071), weights=tmp_path / "last.safetensors")
+    result = ctmar.correct(hu.clip(-1024, 3071), weights=tmp_path / "last.safetensors", metal=metal)
     assert np.abs(result.corrected - result.original)[~metal & (result.original > -500)].max() > 1e-3
     assert (result.attention_name == "predicted artifact") == ("attention" in recipe.loss)
 

@@ -12,6 +12,7 @@ import ctmar
 from ctmar.networks import weights
 from ctmar.networks.model import Model, ModelSpec
 from ctmar.planes import describe
+from ctmar.volume.field import find_padding
 
 SMALL = ModelSpec("unet", settings={"widths": [8, 8], "depths": [1, 1]}, graphmoe={"experts": 2})
 
@@ -31,7 +32,9 @@ def test_weights_written_by_release_0_1_give_the_output_they_gave_then(name, tmp
         model = weights.load(archive.extract(f"{name}.safetensors", tmp_path))
         then = np.load(archive.extract("outputs.npz", tmp_path))
     with torch.no_grad():
-        stack = describe(torch.from_numpy(then["hu"])[None, None], then["metal"][None], model.scaling.guided)
+        stack = describe(
+            torch.from_numpy(then["hu"])[None, None], then["metal"][None], model.scaling.guidance == "classical"
+        )
         prediction = model(stack)
     assert np.abs(then[name] - then["hu"])[~then["metal"]].std() > 5
     np.testing.assert_allclose(prediction.hu[0, 0], then[name], atol=0.05)
@@ -71,3 +74,14 @@ def test_the_authors_checkpoint_corrects_a_saturated_slice(shared):
     tissue = (case["clean"] > -500) & ~result.metal
     assert result.method == "marmamba"
     assert np.abs(result.corrected - case["clean"])[tissue].mean() < 0.6 * np.abs(hu - case["clean"])[tissue].mean()
+
+
+def test_weights_of_release_0_1_take_a_users_mask_as_it_is(tmp_path):
+    with zipfile.ZipFile(Path(__file__).with_name("weights-0.1.zip")) as archive:
+        path = archive.extract("graphmar.safetensors", tmp_path)
+        then = np.load(archive.extract("outputs.npz", tmp_path))
+    hu, metal = then["hu"], then["metal"]
+    result = ctmar.correct(hu, metal=metal, weights=path, calibrate=False)
+    expected = np.where(metal | find_padding(hu), hu, np.maximum(then["graphmar"], np.minimum(hu, -1000)))
+    np.testing.assert_allclose(result.corrected, expected, atol=0.05)
+    assert result.uncertainty is None

@@ -5,7 +5,10 @@ import pytest
 import torch
 from skimage.transform import iradon, radon
 
+from ctmar.filters import shrink
+from ctmar.planes import guidance
 from ctmar.planes.guidance import guides, li_change, nmar_change
+from ctmar.planes.remending import remended_guides
 
 
 def disc(row, column, radius):
@@ -46,6 +49,24 @@ def test_the_guides_hold_the_classical_methods_and_batches_do_not_mix():
     )
     together, alone = guides(slices, masks), guides(slices[1:], masks[1:])
     torch.testing.assert_close(torch.cat(together, 1)[1:], torch.cat(alone, 1), atol=0.05, rtol=1e-4)
-    torch.testing.assert_close(together.li, li_change(slices, masks), atol=0.05, rtol=1e-4)
-    torch.testing.assert_close(together.nmar, nmar_change(slices, masks), atol=0.05, rtol=1e-4)
+    torch.testing.assert_close(together.rough * ~masks, li_change(slices, masks) * ~masks, atol=0.05, rtol=1e-4)
+    torch.testing.assert_close(together.mended * ~masks, nmar_change(slices, masks) * ~masks, atol=0.05, rtol=1e-4)
     assert together.coverage[masks].min() == pytest.approx(1) and together.coverage[0, 0, 0, 0] < 0.2
+
+
+def test_mending_again_gives_back_the_bone_that_the_first_pass_knows():
+    truth = shrink(torch.from_numpy(streaked(1500)[2]).float()[None, None], 2)
+
+    def remended(hu, metal):
+        return remended_guides(hu, metal, metal, lambda *halved: (truth, 0 * truth)).mended
+
+    assert error_after(remended, 1500) < 0.7 * error_after(nmar_change, 1500)
+
+
+def test_a_slice_wider_than_the_grid_is_mended_as_well(monkeypatch):
+    def at_twice_the_size(hu, metal):
+        doubled = (image.repeat_interleave(2, 2).repeat_interleave(2, 3) for image in (hu, metal))
+        return shrink(nmar_change(*doubled), 2)
+
+    monkeypatch.setattr(guidance, "WIDEST_GRID", 129)
+    assert error_after(at_twice_the_size, 0) < 0.35

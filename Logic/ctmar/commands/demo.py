@@ -18,6 +18,7 @@ from ctmar.names import TITLES
 from ctmar.phantom import Phantom, make_phantom
 from ctmar.report.colours import as_image, grey, heat
 from ctmar.result import Result
+from ctmar.volume.body import body_mask
 
 NETWORKS = ("graphmar", "marmamba")
 BLOOM_PIXELS = 2
@@ -27,8 +28,7 @@ _CAPTION_PIXELS = 30
 def error_hu(phantom: Phantom, hu: np.ndarray) -> float:
     """RMSE in the body, over the slices with metal, leaving out the metal and the bloom around it."""
     in_plane = ndimage.generate_binary_structure(2, 1)[np.newaxis]
-    body = ndimage.binary_fill_holes(phantom.clean > -500, np.pad(in_plane, ((1, 1), (0, 0), (0, 0))))
-    scored = body & ~ndimage.binary_dilation(phantom.metal, in_plane, BLOOM_PIXELS)
+    scored = body_mask(phantom.clean) & ~ndimage.binary_dilation(phantom.metal, in_plane, BLOOM_PIXELS)
     scored &= phantom.metal.any(axis=(1, 2), keepdims=True)
     return float(np.sqrt(np.mean((hu[scored].astype(np.float64) - phantom.clean[scored]) ** 2)))
 

@@ -21,7 +21,7 @@ _FAST_MATH = {"nsz", "arcp", "contract", "reassoc"}
 _switched_off: list[None] = []
 
 
-def kernel(function: Callable[..., None]) -> Any:
+def kernel(function: Callable[..., Any]) -> Any:
     return cached_jit(function, nogil=True, fastmath=_FAST_MATH, error_model="numpy")
 
 

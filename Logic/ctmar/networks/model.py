@@ -31,8 +31,8 @@ class Prediction(NamedTuple):
     hu: Tensor
     attention: Tensor | None
     """Not yet clipped to 0..1. None for networks that predict none."""
-    intermediate: Tensor | None = None
-    """A dual-domain network's slice after its sinogram stage."""
+    second: Tensor | None = None
+    """What the scaling decodes beside the slice: the uncertainty, or DuDoNet++'s slice after its sinogram stage."""
 
 
 class Model(nn.Module):

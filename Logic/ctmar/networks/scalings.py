@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ctmar.planes import Planes
+from ctmar.planes.guidance import Guides
 
 WATER_PER_CM = 0.192
 
@@ -15,7 +16,10 @@ WATER_PER_CM = 0.192
 class Scaling(Protocol):
     in_channels: int
     out_channels: int
-    guided: bool
+    guidance: str
+    """One of "none", "classical", "halved" (classical, on the slice at half size) or "remended"."""
+    fills_trace: bool
+    """Whether the output holds tissue inside the trace, and an uncertainty. Otherwise the trace keeps its values."""
 
     def encode(self, planes: Planes) -> Tensor: ...
 
@@ -31,11 +35,12 @@ def _compress(hu: Tensor) -> Tensor:
 class Guided:
     """The network sees the classical corrections, and chooses for each pixel how much of each to apply."""
 
-    in_channels, out_channels, guided = 12, 5, True
+    in_channels, out_channels, guidance, fills_trace = 12, 5, "classical", False
 
     def encode(self, planes: Planes) -> Tensor:
-        hu, (li, nmar, hardening, bone_nmar, long_paths, coverage), geometry = planes
-        images = [hu, hu + nmar, hu + hardening, 2 * nmar, 4 * (li - nmar), 4 * (bone_nmar - nmar), 2 * long_paths]
+        hu, (rough, mended, hardening, sharper, long_paths, coverage), geometry, *_ = planes
+        images = [hu, hu + mended, hu + hardening, 2 * mended, 4 * (rough - mended), 4 * (sharper - mended)]
+        images.append(2 * long_paths)
         down, right = geometry.offsets.split(1, 1)
         squared = down * down + right * right
         safe = squared.clamp_min(1)
@@ -43,15 +48,67 @@ class Guided:
         return torch.cat([_compress(torch.cat(images, 1)), (squared == 0).float(), 2 * coverage, *place], 1)
 
     def decode(self, planes: Planes, output: Tensor) -> Tensor:
+        return planes.hu + _mix(planes.guides.mended, planes.guides, output)
+
+
+def _mix(mended: Tensor, guides: Guides, output: Tensor) -> Tensor:
+    changes = torch.cat([mended, guides.sharper - guides.mended, guides.hardening, guides.long_paths], 1)
+    return (output[:, :4] * changes).sum(1, keepdim=True) + 200 * output[:, 4:5]
+
+
+class Remended(Guided):
+    """The same on the guides of two passes. The channels extend those of `Guided`, whose weights can start it.
+
+    The second image that it decodes is the error that is expected to remain, in HU.
+    """
+
+    in_channels, out_channels, guidance, fills_trace = 15, 7, "remended", True
+
+    def encode(self, planes: Planes) -> Tensor:
+        more = [planes.implant, _saturation(planes.brightness), _compress(planes.hu + planes.guides.rough)]
+        return torch.cat([super().encode(planes), *more], 1)
+
+    def decode(self, planes: Planes, output: Tensor) -> Tensor:
         guides = planes.guides
-        changes = torch.cat([guides.nmar, guides.bone_nmar - guides.nmar, guides.hardening, guides.long_paths], 1)
-        return planes.hu + (output[:, :4] * changes).sum(1, keepdim=True) + 200 * output[:, 4:]
+        # In the trace the mending is thousands of HU, which no gate could meter finely enough.
+        certain = guides.mended * planes.metal
+        change = (
+            certain + _mix(guides.mended - certain, guides, output) + output[:, 5:6] * (guides.rough - guides.mended)
+        )
+        return torch.cat([planes.hu + change, 20 * torch.exp(2 * output[:, 6:].clamp(-2, 2.5))], 1)
+
+
+class Halved(Remended):
+    """For the first pass."""
+
+    guidance = "halved"
+
+
+def _saturation(brightness: Tensor) -> Tensor:
+    return torch.exp(20 * (brightness - 1))
+
+
+def outline_channels(hu: Tensor, brightness: Tensor) -> Tensor:
+    linear = hu.clamp(-1000, 4500) / 1500
+    return torch.cat([_compress(hu) / 2, linear, _saturation(brightness), 2 * brightness.clamp_min(0) ** 2], 1)
+
+
+class Outline:
+    """For the network that finds implants. It decodes two logits: a pixel's share of a dense object, and its kind."""
+
+    in_channels, out_channels, guidance, fills_trace = 4, 2, "none", False
+
+    def encode(self, planes: Planes) -> Tensor:
+        return outline_channels(planes.hu, planes.brightness)
+
+    def decode(self, planes: Planes, output: Tensor) -> Tensor:
+        return output
 
 
 class Unguided:
     """The same compression of the slice alone."""
 
-    in_channels, out_channels, guided = 1, 1, False
+    in_channels, out_channels, guidance, fills_trace = 1, 1, "none", False
 
     def encode(self, planes: Planes) -> Tensor:
         return _compress(planes.hu)
@@ -103,6 +160,9 @@ class Attenuation(Unguided):
 
 
 SCALINGS: dict[str, Scaling] = {
+    "remended": Remended(),
+    "halved": Halved(),
+    "outline": Outline(),
     "guided": Guided(),
     "unguided": Unguided(),
     "window": Window(),

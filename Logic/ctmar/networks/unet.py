@@ -8,16 +8,17 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from ctmar.networks.convolution import Conv3x3
 from ctmar.networks.graphmoe import Backbone, Tap, untapped
 
 
 class Residual(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.first, self.second = nn.Conv2d(width, width, 3, padding=1), nn.Conv2d(width, width, 3, padding=1)
+        self.first, self.second = Conv3x3(width, width), Conv3x3(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.second(torch.relu_(self.first(x))).add_(x)
+        return self.second(self.first(x, relu=True), add=x)
 
 
 def _stage(width: int, depth: int) -> nn.Sequential:
@@ -42,7 +43,7 @@ class CompactUNet(Backbone):
         self.encoder = nn.ModuleList(_stage(width, depth) for width, depth in zip(widths, depths))
         self.ups = nn.ModuleList(nn.ConvTranspose2d(coarse, fine, 2, 2) for fine, coarse in pairwise(widths))
         self.decoder = nn.ModuleList(_stage(width, 1) for width in widths[:-1])
-        self.head = nn.Conv2d(widths[0], 4 * out_channels, 3, padding=1)
+        self.head = Conv3x3(widths[0], 4 * out_channels)
 
     def forward(self, x: Tensor, tap: Tap = untapped) -> Tensor:
         skips = []

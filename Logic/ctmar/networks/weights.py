@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import os
 import pickle
@@ -15,13 +16,21 @@ import torch
 from ctmar.errors import MarError
 from ctmar.networks.model import Model, ModelSpec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "shipped"
 AUTHORS_MARMAMBA = ModelSpec("marmamba", "attenuation")
 
 
 def shipped(method: str) -> Path:
     return SHIPPED / f"{method}.safetensors"
+
+
+@functools.cache
+def shipped_model(name: str, device: torch.device) -> Model:
+    """One of the networks that serve every method: "outline" or "first-pass"."""
+    with torch.inference_mode(False), torch.random.fork_rng([]):
+        model = load(shipped(name)).requires_grad_(False)
+        return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
 def save(model: Model, path: Path, **provenance: Any) -> None:

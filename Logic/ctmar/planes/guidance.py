@@ -13,24 +13,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ctmar.filters import grow, smooth
+from ctmar.filters import enlarge, grow, shrink, shrink_mask, smooth
 from ctmar.kernels.projection import backproject, bin_count, directions, project, ramp_filter, reconstruct
 
 AIR_HU = -1000.0
 VIEWS_PER_PIXEL = 1.5
+WIDEST_GRID = 768  # Projecting grows with the cube of the width, and scanners resolve no more than this.
 
 
 class Guides(NamedTuple):
     """Changes to add to the slice, in HU, and one map of how much was lost."""
 
-    li: Tensor
-    nmar: Tensor
+    rough: Tensor
+    """The first correction, from which the prior is made: LI, or the first pass."""
+    mended: Tensor
+    """The trace mended against that prior: NMAR, or its learnt counterpart."""
     hardening: Tensor
     """Undoes beam hardening as fitted from the metal's shape. It removes no anatomy, and no noise either."""
-    bone_nmar: Tensor
-    """NMAR whose prior takes its bone from the hardening correction, so that bone beside the metal stays."""
+    sharper: Tensor
+    """A mending that spares more of the bone beside the metal, and more of the streaks."""
     long_paths: Tensor
-    """The part of `bone_nmar` that comes from the rays with the most metal."""
+    """The part of the mending that comes from the rays with the most metal."""
     coverage: Tensor
     """The share of views in which a pixel lies behind metal."""
 
@@ -69,6 +72,16 @@ class Trace:
         """What to add to the trace's rays so that they run straight between their clean neighbours."""
         return torch.lerp(rays[..., self.before], rays[..., self.after], self.fraction) - rays[..., self.index]
 
+    def relative_path(self, metal_rays: Tensor) -> Tensor:
+        """The metal that each ray of the trace crosses, as a share of the most in its slice."""
+        batch, views, bins = self.shape
+        return metal_rays[self.index] / metal_rays.view(batch, -1).amax(1).clamp_min(1.0)[self.index // (views * bins)]
+
+    @staticmethod
+    def hardening(path: Tensor) -> tuple[Tensor, Tensor]:
+        """Two ways in which hardening bends a ray. Both are flat at zero: the mask's edge is too uncertain."""
+        return path**2, torch.sqrt(path**2 + 0.04) - 0.2
+
     def sinograms(self, *values: Tensor) -> Tensor:
         """(B, values, views, bins), zero off the trace."""
         full = values[0].new_zeros(len(values), len(self.inside))
@@ -76,47 +89,49 @@ class Trace:
         return full.unflatten(1, self.shape).transpose(0, 1)
 
 
+def grid_step(hu: Tensor) -> int:
+    """How many pixels, each way, make one of the grid on which a slice is projected."""
+    return math.ceil(max(hu.shape[2:]) / WIDEST_GRID)
+
+
 def li_change(hu: Tensor, metal: Tensor) -> Tensor:
     """Linear interpolation across the metal trace (Kalender et al. 1987)."""
-    trace, (hu, rim) = Trace(metal), _without(hu, metal)
-    return rim + _interpolated(trace, trace.project(hu - AIR_HU), hu)
+    filled, rim = without_metal(hu, metal)
+    return rim + _mending(filled - AIR_HU, metal, grid_step(hu))
 
 
 def nmar_change(hu: Tensor, metal: Tensor) -> Tensor:
     """Interpolation of the difference from a tissue-class prior (after Meyer et al. 2010)."""
-    trace, (hu, rim) = Trace(metal), _without(hu, metal)
-    li = _interpolated(trace, trace.project(hu - AIR_HU), hu)
-    return rim + _interpolated(trace, trace.project(hu - _tissue_prior(hu + li, metal)), hu)
+    (filled, rim), step = without_metal(hu, metal), grid_step(hu)
+    prior = _tissue_prior(filled + _mending(filled - AIR_HU, metal, step), metal)
+    return rim + _mending(filled - prior, metal, step)
 
 
-def guides(hu: Tensor, metal: Tensor) -> Guides:
-    """Everything the networks are told about a slice, from two projections and two back-projections."""
-    trace, (hu, rim), size = Trace(metal), _without(hu, metal), hu.shape[2:]
+def guides(hu: Tensor, metal: Tensor, fill: bool = False) -> Guides:
+    """The classical guides, from two projections and two back-projections. With `fill`, they remove the metal too."""
+    trace, (hu, rim), size = Trace(metal), without_metal(hu, metal), hu.shape[2:]
+    rim = rim if fill else rim.masked_fill(metal, 0)
     slice_rays, metal_rays = trace.project(hu - AIR_HU, metal.float())
-    longest = metal_rays.view(len(hu), -1).amax(1).clamp_min(1.0)
-    path = metal_rays[trace.index] / longest[trace.index // (trace.shape[1] * trace.shape[2])]
-    # Both bases are flat at zero: the mask's edge is too uncertain to carry a slope.
-    sinograms = trace.sinograms(
-        trace.mend(slice_rays), path**2, torch.sqrt(path**2 + 0.04) - 0.2, torch.ones_like(path)
-    )
+    path = trace.relative_path(metal_rays)
+    sinograms = trace.sinograms(trace.mend(slice_rays), *trace.hardening(path), torch.ones_like(path))
     first = backproject(torch.cat([ramp_filter(sinograms[:, :3]), sinograms[:, 3:]], 1), *size)
     li, bases, coverage = first.split([1, 2, 1], 1)
 
-    hardening = _fit(bases, li, ~grow(metal, 2) & (hu + li > -500) & (hu > AIR_HU))
+    hardening = fit_hardening(bases, li, ~grow(metal, 2) & (hu + li > -500) & (hu > AIR_HU))
     prior = _tissue_prior(hu + li, metal)
     plain, bony = trace.mend(trace.project(hu - prior, hu - _keep_bone(prior, hu + hardening, metal)))
     nmar, bone_nmar, long_paths = reconstruct(trace.sinograms(plain, bony, bony * path), *size).split(1, 1)
     return Guides(rim + li, rim + nmar, hardening, rim + bone_nmar, long_paths, coverage)
 
 
-def _without(hu: Tensor, metal: Tensor) -> tuple[Tensor, Tensor]:
-    """The slice with its metal and rim filled from around them, and what that changed in the rim.
+def without_metal(hu: Tensor, metal: Tensor) -> tuple[Tensor, Tensor]:
+    """The slice with its metal and rim filled from around them, and what that changed.
 
     Mending removes both anyway, but their sharp edges would leave a dark ring on the way.
     """
     grown = grow(metal)
     filled = torch.where(grown, _continued(hu, grown, 0.0, 2.0), hu)
-    return filled, (filled - hu).masked_fill(metal, 0)
+    return filled, filled - hu
 
 
 def _continued(image: Tensor, hole: Tensor, fallback: Tensor | float, sigma: float) -> Tensor:
@@ -126,8 +141,10 @@ def _continued(image: Tensor, hole: Tensor, fallback: Tensor | float, sigma: flo
     return (total + 0.02 * fallback) / (share + 0.02)
 
 
-def _interpolated(trace: Trace, rays: Tensor, like: Tensor) -> Tensor:
-    return reconstruct(trace.sinograms(trace.mend(rays[0])), *like.shape[2:])
+def _mending(image: Tensor, metal: Tensor, step: int) -> Tensor:
+    """What mending the trace changes in an image, computed on a grid of `step` pixels."""
+    trace, small = Trace(shrink_mask(metal, step)), shrink(image, step)
+    return enlarge(reconstruct(trace.sinograms(trace.mend(trace.project(small)[0])), *small.shape[2:]), step, image)
 
 
 def _ramp(values: Tensor, low: float, high: float) -> Tensor:
@@ -147,7 +164,7 @@ def _keep_bone(prior: Tensor, estimate: Tensor, metal: Tensor) -> Tensor:
     return torch.lerp(prior, filled, _ramp(filled, 250, 500))
 
 
-def _fit(bases: Tensor, target: Tensor, region: Tensor) -> Tensor:
+def fit_hardening(bases: Tensor, target: Tensor, region: Tensor) -> Tensor:
     """The mix of two bases nearest to the target inside the region, robustly: the target has lost some bone."""
     planes = torch.cat([bases, target], 1)[..., ::2, ::2].flatten(2).double()
     inside = region[..., ::2, ::2].flatten(2).double()
