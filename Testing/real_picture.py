@@ -6,40 +6,39 @@ Only scans under a CC BY licence may be listed here, and the model card credits 
 import sys
 from pathlib import Path
 
-import numpy as np
 from matplotlib.figure import Figure
 
 import ctmar
 from ctmar.files import read_scan
-from ctmar.metal.rules import METAL_HU
 from ctmar.names import TITLES
 
 TARGET = Path(__file__).parents[1] / "docs/real-scans.jpg"
-# Each scan's window in HU, and the side of the square shown around its metal in pixels.
+# The slice, the top left corner and the side of the square that is shown.
 SCANS = {
-    "spine_rods": ((-200, 300), 256),
-    "chest_port": ((-200, 300), 200),
-    "dental_heavy": ((-450, 1550), 200),
+    "chest_port": (7, 128, 303, 64),
+    "dental_heavy": (1, 40, 215, 130),
+    "spine_rods": (4, 300, 195, 120),
+    "iodine_no_metal": (4, 130, 60, 160),
 }
-METHODS = ("nmar", "graphmar", "marmamba")
+METHODS = ("graphmar", "marmamba")
+WINDOW_HU = (-500, 3100)
 
 
 def main(folder):
     figure = Figure(figsize=(12, 3 * len(SCANS) + 0.3), layout="constrained")
-    rows = figure.subplots(len(SCANS), 1 + len(METHODS))
-    for row, (name, (window, side)) in zip(rows, SCANS.items()):
-        scan = read_scan(folder / f"{name}.nii.gz")
-        index = int((scan.voxels > METAL_HU).sum(axis=(1, 2)).argmax())
-        results = [ctmar.correct(scan.voxels, scan.spacing_zyx, method, slices=[index]) for method in METHODS]
-        body = np.argwhere(scan.voxels[index] > -300)
-        centre = np.argwhere(results[0].metal[index]).mean(0)
-        top, left = np.clip(centre - side / 2, body.min(0) - 10, body.max(0) + 10 - side).clip(0).astype(int)
+    rows = figure.subplots(len(SCANS), 2 + len(METHODS))
+    for row, (name, (index, top, left, side)) in zip(rows, SCANS.items()):
+        scan, shown = read_scan(folder / f"{name}.nii.gz"), (index, slice(top, top + side), slice(left, left + side))
+        results = [ctmar.correct(scan, method=method, slices=[index]) for method in METHODS]
         for axes, volume in zip(row, [scan.voxels, *(result.corrected for result in results)]):
-            axes.imshow(volume[index, top : top + side, left : left + side], "gray", clim=window)
+            axes.imshow(volume[shown], "gray", clim=WINDOW_HU)
+        row[0].contour(results[0].metal_share[shown], [127.5], colors="red", linewidths=0.7)
+        row[-1].imshow(results[0].uncertainty[shown], "inferno", clim=(0, 300))
+        for axes in row:
             axes.set_axis_off()
-    for axes, title in zip(rows[0], ["Uncorrected", *(TITLES[method] for method in METHODS)]):
+    for axes, title in zip(rows[0], ["Uncorrected, outlined", *map(TITLES.get, METHODS), "Uncertainty, 0 to 300 HU"]):
         axes.set_title(title)
-    figure.savefig(TARGET, dpi=110, pil_kwargs={"quality": 90})
+    figure.savefig(TARGET, dpi=100, pil_kwargs={"quality": 88})
 
 
 if __name__ == "__main__":

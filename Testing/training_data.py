@@ -6,7 +6,7 @@ from scipy import ndimage
 from ctmar.phantom import make_phantom
 from training.simulator.settings import Settings
 
-SMALL = Settings(sizes={128: 1}, pixel_mm=(1.0, 3.0), idealised=0)
+SMALL = Settings(sizes={128: 1}, pixel_mm=(1.0, 3.0), idealised=0, scenes={"blobs": 2, "spine": 1})
 QUICK = ["crop=32", "batch=2", "pool_gigabytes=0.01", "validation_crops=4", "minutes=60"]
 TINY_UNET = ["model.settings={widths=[8,8,8],depths=[1,1,1]}"]
 

@@ -45,7 +45,10 @@ def finetune(arguments: argparse.Namespace) -> None:
     from training.fitting.finetune import fine_tune
 
     options = arguments.method, arguments.count, arguments.workers, arguments.device, arguments.set
-    print(f"The weights that did best on the held-out patients: {fine_tune(arguments.scans, arguments.out, *options)}")
+    if best := fine_tune(arguments.scans, arguments.out, *options):
+        print(f"The weights that did best on the held-out patients: {best}")
+    else:
+        print("Nothing did better than the shipped weights on the held-out patients. Keep using those.")
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
@@ -123,6 +126,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _natural(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("give a whole number from 0 up")
+    return int(text)
+
+
 def _picture(text: str) -> Path:
     if not text.lower().endswith((".png", ".jpg", ".pdf", ".svg")):
         raise argparse.ArgumentTypeError("name a .png, .jpg, .pdf or .svg file")
@@ -144,9 +153,11 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument("clean", type=Path, help="a folder of metal-free CT volumes")
     command.add_argument("cases", type=Path, help="the folder to write")
     command.add_argument("--count", type=_positive, default=1000)
-    command.add_argument("--seed", type=int, default=0)
+    command.add_argument("--seed", type=_natural, default=0)
     command.add_argument("--preset", choices=PRESETS, default="varied")
-    command.add_argument("--keep", type=int, help="keep only the newest this many, for a trainer running beside it")
+    command.add_argument(
+        "--keep", type=_positive, help="keep only the newest this many, for a trainer running beside it"
+    )
     command.set_defaults(run=simulate)
 
     command = commands.add_parser("convert", parents=[workers], help="write a published data set as training cases")
@@ -178,7 +189,7 @@ def build_parser() -> argparse.ArgumentParser:
     command.add_argument(
         "--count", type=_positive, help="how many cases; by default 200 simulated ones, or a whole set"
     )
-    command.add_argument("--seed", type=int, default=2)
+    command.add_argument("--seed", type=_natural, default=2)
     command.add_argument("--preset", choices=PRESETS, default="varied", help="the simulator's")
     command.add_argument("--split", default="test", help="the data set's")
     command.add_argument("--baseline", metavar="METHOD", help="also give the others' normalised gain over this one")
@@ -205,6 +216,9 @@ def main(argv: list[str] | None = None) -> None:
         arguments.run(arguments)
     except MarError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("Stopped. The same command goes on from what was saved.", file=sys.stderr)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

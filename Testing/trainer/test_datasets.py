@@ -1,14 +1,13 @@
 import h5py
 import numpy as np
 import pytest
-import torch
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
 
 import ctmar
 from ctmar.networks import weights
 from training.__main__ import main
-from training.data.cases import Batch
+from training.data.cases import read_case
 from training.data.datasets import open_dataset
 from training.data.volumes import find_volumes, patients_of
 from training.fitting import finetune
@@ -85,14 +84,24 @@ def test_converting_keeps_patients_apart_and_refuses_another_split(tmp_path):
     main(command)
 
     def patients(part):
-        stored = torch.from_numpy(np.stack([np.load(path) for path in (tmp_path / "cases" / part).glob("*.npy")]))
-        cleans = Batch.of(stored.permute(0, 3, 1, 2).float()).clean[:, 0].numpy()
+        cleans = [read_case(path).clean for path in (tmp_path / "cases" / part).glob("*.npy")]
         return sorted(i for hu in cleans for i in range(3) if np.abs(hu - SLICES[i, 0][1])[8:24, 8:24].max() < 1)
 
     assert len(set(patients("val"))) == 1 and sorted(patients("train") + patients("val")) == [0, 0, 1, 1, 2, 2]
     assert not set(patients("val")) & set(patients("train"))
     with pytest.raises(SystemExit, match="another split"):
         main([*command, "--hold-out=0.6"])
+
+
+def test_without_names_of_patients_slices_that_look_alike_stay_together(tmp_path):
+    for number in range(8):
+        corrupted, clean, metal = streaked(32, seed=number)
+        np.savez(
+            tmp_path / f"{number}.npz", corrupted=corrupted, clean=np.roll(clean, 8 * (number % 2), 1), metal=metal
+        )
+    main(["convert", str(tmp_path), str(tmp_path / "cases"), "--workers=1"])
+    lines = (tmp_path / "cases/sources.txt").read_text().splitlines()
+    assert [line[-1] for line in lines if line.startswith("val")] in (list("0246"), list("1357"))
 
 
 def write_dicom(folder, patient, modality="CT"):
@@ -133,5 +142,26 @@ def test_fine_tuning_starts_from_the_shipped_weights_and_leaves_no_images_behind
     )
     assert 0 < (tuned - shipped).abs().max() < 1e-3
     assert all(path.is_file() and b"IDENTIFYING" not in path.read_bytes() for path in out.iterdir())
-    assert ctmar.correct(streaked()[0], weights=best).weights.startswith("best")
-    assert finetune.fine_tune(scans, out, **options) == best
+    assert best in (None, out / "best.safetensors") and finetune.fine_tune(scans, out, **options) == best
+
+
+@pytest.fixture
+def two_patients(tmp_path):
+    hu, spacing = metal_free()
+    for name in "ab":
+        np.savez(tmp_path / f"{name}.npz", hu=hu, spacing=spacing)
+    return {"scans": tmp_path, "folder": tmp_path / "out", "count": 2, "device": "cpu", "settings": SMALL}
+
+
+def test_fine_tuning_that_does_harm_offers_no_best_weights(two_patients):
+    assert (
+        finetune.fine_tune(**two_patients, overrides=[*QUICK, "steps=2", "validations=1", "optimiser.rate=0.02"])
+        is None
+    )
+    assert not (two_patients["folder"] / "best.safetensors").exists()
+
+
+def test_fine_tuning_that_fails_leaves_no_images_behind(two_patients):
+    with pytest.raises(ctmar.MarError, match="no loss term"):
+        finetune.fine_tune(**two_patients, overrides=[*QUICK, "loss.unknown=1"])
+    assert not list(two_patients["folder"].iterdir())

@@ -11,10 +11,10 @@ import torch
 from scipy import special, stats
 
 from ctmar import MarError
-from ctmar.networks.model import Prediction
+from ctmar.networks.model import Model, ModelSpec, Prediction
 from ctmar.planes import Planes
-from training.data.cases import Batch, to_case
 from training.data.datasets import Sample
+from training.data.examples import Batch, example_of
 from training.fitting import losses, perceptual
 from training.fitting.recipe import read_recipe
 from training.fitting.trainer import Trainer, new_model, train
@@ -32,8 +32,8 @@ ABLATIONS = re.findall(
 
 @pytest.fixture(scope="module")
 def batch():
-    case = to_case(Sample("case", *streaked(32)).pair)
-    return Batch.of(torch.from_numpy(case).permute(2, 0, 1)[None].float())
+    case = example_of(Sample("case", *streaked(32)).pair, Model(ModelSpec("unet", graphmoe={})), torch.device("cpu"))
+    return Batch.of(case.permute(2, 0, 1)[None].float())
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,7 @@ def test_the_four_recipes_of_our_comparison_differ_only_in_graphmoe_and_guidance
     for name in ("unet", "graphmar-unguided", "unet-unguided"):
         recipe = read_recipe(name)
         assert dataclasses.replace(recipe, model=full.model, loss=full.loss) == full
-        assert recipe.model.scaling == ("unguided" if "unguided" in name else "guided")
+        assert recipe.model.scaling == ("unguided" if "unguided" in name else "remended")
         assert (recipe.model.graphmoe is None) == name.startswith("unet") == ("attention" not in recipe.loss)
 
 

@@ -1,58 +1,26 @@
-"""Training cases on disk: one half-precision array (rows, columns, planes) each, with guidance already computed."""
+"""Training cases on disk: one array of named fields each. They hold no guidance, so they serve every network."""
 
 from __future__ import annotations
 
-import itertools
-import multiprocessing
+import hashlib
 import os
-from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 from tqdm import tqdm
 
-from ctmar.engine import HU_RANGE
-from ctmar.filters import artifact_size
-from ctmar.planes import PLANE_COUNT, describe
-from ctmar.result import FULL_ATTENTION_HU
-from training.data.volumes import Volume
+from ctmar.errors import MarError
+from training.data.volumes import StoredScan
+from training.data.workers import in_workers
 from training.simulator.anatomy import Source, read_sources
 from training.simulator.chance import Chance
 from training.simulator.settings import Settings
 from training.simulator.slices import Pair, simulate
 
-CASE_PLANES = PLANE_COUNT + 3
-AIR_WEIGHT = 0.25
-
-
-class Batch(NamedTuple):
-    """Named views of cases stacked as (B, CASE_PLANES, H, W)."""
-
-    stack: Tensor
-    clean: Tensor
-    attention: Tensor
-    weight: Tensor
-    """How much each pixel counts: 0 in metal and padding, less in air than in the body."""
-
-    @classmethod
-    def of(cls, cases: Tensor) -> Batch:
-        return cls(*cases.split([PLANE_COUNT, 1, 1, 1], 1))
-
-
-def to_case(pair: Pair) -> np.ndarray:
-    corrupted, clean, metal, field = (
-        torch.from_numpy(np.ascontiguousarray(part)).float()[None, None]
-        for part in (pair.corrupted.clip(*HU_RANGE), pair.clean, pair.metal, pair.field)
-    )
-    stack = describe(corrupted, np.ascontiguousarray(pair.metal)[None])
-    attention = (artifact_size(corrupted - clean, metal) / FULL_ATTENTION_HU).clamp_max(1)
-    weight = field * (1 - metal) * torch.where(clean > -950, 1.0, AIR_WEIGHT)
-    planes = torch.cat([stack, clean, attention, weight], 1)[0].clamp(-6e4, 6e4)
-    return planes.permute(1, 2, 0).half().contiguous().numpy()
+_FIELDS = np.dtype(
+    [("corrupted", "i2"), ("clean", "f2"), ("metal", "?"), ("field", "?"), ("outline", "u1"), ("agent", "?")]
+)
+_WITHOUT_OUTLINE = np.dtype(_FIELDS.descr[:4])
 
 
 def case_path(folder: Path, index: int) -> Path:
@@ -61,29 +29,48 @@ def case_path(folder: Path, index: int) -> Path:
 
 def write_case(pair: Pair, path: Path) -> None:
     """The file appears whole, so a trainer may read the folder while it fills."""
+    case = np.empty(pair.clean.shape, _WITHOUT_OUTLINE if pair.outline is None else _FIELDS)
+    case["corrupted"], case["clean"] = np.rint(pair.corrupted).clip(-32000, 32000), pair.clean.clip(-32000, 32000)
+    case["metal"], case["field"] = pair.metal, pair.field
+    if pair.outline is not None:
+        case["outline"], case["agent"] = np.rint(255 * pair.outline), pair.agent
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
-        np.save(file, to_case(pair))
+        np.save(file, case)
     os.replace(partial, path)
 
 
-_job: tuple[list[Source], Settings, int, Path]
+def read_case(path: Path) -> Pair:
+    case = np.load(path)
+    if case.dtype.names is None:
+        return _from_planes(case.astype(np.float32))
+    corrupted, clean = (case[name].astype(np.float32) for name in ("corrupted", "clean"))
+    truth = {"outline": case["outline"] / np.float32(255), "agent": case["agent"]} if case.dtype == _FIELDS else {}
+    return Pair(corrupted, clean, case["metal"].copy(), case["field"].copy(), 1.0, **truth)
 
 
-def _start_worker(*job: object) -> None:
-    global _job
-    _job = job  # type: ignore[assignment]
-    torch.set_num_threads(1)
+def _from_planes(planes: np.ndarray) -> Pair:
+    """Release 0.1 stored the slice, six guides, two offsets from the metal, density, truth, attention and weight."""
+    metal = (planes[..., 7:9] == 0).all(2)
+    return Pair(planes[..., 0].copy(), planes[..., 10].copy(), metal, (planes[..., 12] > 0) | metal, 1.0)
 
 
-def _simulate_one(index: int) -> None:
-    sources, settings, seed, folder = _job
+def claim(folder: Path, lines: list[str]) -> None:
+    """Note what a folder's cases are made from, and refuse one that holds others: patients would cross the split."""
+    record, text = folder / "sources.txt", "\n".join(lines) + "\n"
+    if record.read_text(encoding="utf-8") != text if record.exists() else any(folder.rglob("*.npy")):
+        raise MarError(f"{folder} holds cases from other data, another split or another seed. Choose a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    record.write_text(text, encoding="utf-8")
+
+
+def _simulate_one(index: int, sources: list[Source], settings: Settings, seed: int, folder: Path) -> None:
     if not case_path(folder, index).exists():
         write_case(simulate(sources, settings, Chance(seed, index)), case_path(folder, index))
 
 
 def simulate_folder(
-    clean: Path | list[Volume],
+    clean: Path | list[StoredScan],
     folder: Path,
     count: int,
     settings: Settings,
@@ -95,19 +82,12 @@ def simulate_folder(
 
     With `keep`, only the newest that many stay on disk, for a trainer that reads them as they come.
     """
-    job = (read_sources(clean), settings, seed, folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    for index in tqdm(_in_order(job, count, workers), "Simulating", count, unit="case", mininterval=1):
+    sources, digest = read_sources(clean), hashlib.sha256()
+    for source in sources:
+        digest.update(source.hu.tobytes())
+    claim(folder, [f"slices {digest.hexdigest()}", f"seed {seed}", repr(settings)])  # A digest names no one.
+    first = min((int(path.stem) for path in folder.glob("[0-9]*.npy")), default=0) if keep else 0
+    done = in_workers(_simulate_one, range(first, count), workers, sources, settings, seed, folder)
+    for index in tqdm(done, "Simulating", count, initial=first, unit="case", mininterval=1):
         if keep and index >= keep:
             case_path(folder, index - keep).unlink(missing_ok=True)
-
-
-def _in_order(job: tuple[list[Source], Settings, int, Path], count: int, workers: int) -> Iterator[int]:
-    """Yields each number once its case is written."""
-    with multiprocessing.Pool(workers, _start_worker, job) as pool:
-        numbers = iter(range(count))
-        running = deque(pool.apply_async(_simulate_one, (n,)) for n in itertools.islice(numbers, 8 * workers))
-        for index in range(count):
-            running.popleft().get()
-            running.extend(pool.apply_async(_simulate_one, (n,)) for n in itertools.islice(numbers, 1))
-            yield index

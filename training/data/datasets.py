@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import re
 import zipfile
 from collections.abc import Callable, Iterator
@@ -13,15 +12,20 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from scipy import sparse
+from scipy.sparse import csgraph
 from tqdm import tqdm
 
 from ctmar.errors import MarError
-from ctmar.metal.rules import metal_in_slice
 from ctmar.networks.scalings import WATER_PER_CM
 from ctmar.planes.guidance import AIR_HU
 from ctmar.volume.field import find_padding
-from training.data.cases import case_path, write_case
+from training.data.cases import case_path, claim, write_case
+from training.data.workers import in_workers
 from training.simulator.slices import Pair
+
+_ALIKE_HU = 70  # RMS between two thumbnails.
+METAL_HU = 2500  # As the papers find it.
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]
 """The corrupted and the clean slice in HU, and the set's own metal mask."""
@@ -38,7 +42,7 @@ class Sample:
     def pair(self) -> Pair:
         """As a network meets it in use: with air for padding, and the metal found by its brightness."""
         field = ~find_padding(self.corrupted)
-        found = metal_in_slice(self.corrupted)
+        found = self.corrupted >= METAL_HU
         corrupted, clean = (np.where(field, hu, np.float32(AIR_HU)) for hu in (self.corrupted, self.clean))
         return Pair(corrupted, clean, found if found.any() else self.metal, field, pixel_mm=1.0)
 
@@ -46,8 +50,8 @@ class Sample:
 @dataclass(frozen=True)
 class Entry:
     name: str
-    patient: str
-    """As far as the layout tells: cases that share it are held out together."""
+    patient: str | None
+    """Cases that share it are held out together. None where the layout does not tell."""
     load: Callable[[], Arrays]
 
     def read(self) -> Sample:
@@ -71,7 +75,7 @@ def open_dataset(root: Path, split: str) -> list[Entry]:
             return entries
     raise MarError(
         f"{root} holds no {split!r} cases as SynDeepLesion, Quad-Net or AAPM lay them out, nor .npz pairs. "
-        "Check the folder and --split against docs/datasets.md."
+        "Check the folder and --split against docs/training.md."
     )
 
 
@@ -132,7 +136,7 @@ def _read_quadnet(path: Path, image: str, metal: str) -> Arrays:
 def _aapm(root: Path, split: str) -> Iterator[Entry]:
     for path in sorted(root.rglob("Baseline/training_*_metalart_img*.raw"), key=_numbers):
         _, part, _, number, _ = path.stem.split("_")
-        yield Entry(f"{part}_{number}", f"{part}_{number}", partial(_read_aapm, path))
+        yield Entry(f"{part}_{number}", None, partial(_read_aapm, path))
 
 
 def _read_aapm(path: Path) -> Arrays:
@@ -146,7 +150,7 @@ def _read_aapm(path: Path) -> Arrays:
 
 def _pairs(root: Path, split: str) -> Iterator[Entry]:
     for path in sorted(root.glob("*.npz")):
-        yield Entry(path.stem, path.stem, partial(_read_pair, path))
+        yield Entry(path.stem, None, partial(_read_pair, path))
 
 
 def _read_pair(path: Path) -> Arrays:
@@ -163,29 +167,33 @@ def hold_out(patients: list[str], share: float) -> set[str]:
     return {names[index] for index in np.random.default_rng(0).permutation(len(names))[:count]}
 
 
+def _by_anatomy(entries: list[Entry]) -> list[str]:
+    """A stand-in for patients: slices that look alike are one group, and so is a chain of them through a body."""
+    small = (
+        Image.fromarray(entry.read().clean.clip(AIR_HU)).resize((16, 16), Image.Resampling.BOX) for entry in entries
+    )
+    thumbnails = torch.from_numpy(np.stack([np.asarray(image).ravel() for image in small]))
+    alike = [
+        sparse.csr_matrix(torch.cdist(rows, thumbnails).numpy() < 16 * _ALIKE_HU) for rows in thumbnails.split(1024)
+    ]
+    return [str(group) for group in csgraph.connected_components(sparse.vstack(alike), directed=False)[1]]
+
+
 def convert(root: Path, folder: Path, split: str = "train", share: float = 0.02, workers: int = 1) -> None:
     """Write a set as cases, into `train` and `val` below `folder`. A stopped run goes on where it was."""
     entries = open_dataset(root, split)
-    held = hold_out([entry.patient for entry in entries], share)
-    claim(folder, [f"{'val' if entry.patient in held else 'train'} {entry.name}" for entry in entries])
+    patients = [entry.patient for entry in entries if entry.patient] or _by_anatomy(entries)
+    held = hold_out(patients, share)
+    parts = ["val" if patient in held else "train" for patient in patients]
+    claim(folder, [f"{part} {entry.name}" for part, entry in zip(parts, entries)])
     # The trainer holds a window of consecutive files, which must not be one slice with all its implants.
     places = np.random.default_rng(0).permutation(len(entries))
-    jobs = [(e, case_path(folder / ("val" if e.patient in held else "train"), at)) for e, at in zip(entries, places)]
+    jobs = [(entry, case_path(folder / part, at)) for entry, part, at in zip(entries, parts, places)]
     for part in ("train", "val"):
         (folder / part).mkdir(exist_ok=True)
     waiting = [(entry, path) for entry, path in jobs if not path.exists()]
-    with multiprocessing.Pool(workers, torch.set_num_threads, (1,)) as pool:
-        for _ in tqdm(pool.imap_unordered(_convert_one, waiting), "Converting", len(waiting), unit="case"):
-            pass
-
-
-def claim(folder: Path, lines: list[str]) -> None:
-    """Note what a folder's cases are made from, and refuse one that holds others: patients would cross the split."""
-    record, text = folder / "sources.txt", "\n".join(lines) + "\n"
-    if record.read_text(encoding="utf-8") != text if record.exists() else any(folder.glob("*/*.npy")):
-        raise MarError(f"{folder} holds cases from other data or another split. Choose a new folder.")
-    folder.mkdir(parents=True, exist_ok=True)
-    record.write_text(text, encoding="utf-8")
+    for _ in tqdm(in_workers(_convert_one, waiting, workers), "Converting", len(waiting), unit="case"):
+        pass
 
 
 def _convert_one(job: tuple[Entry, Path]) -> None:

@@ -4,44 +4,68 @@ from __future__ import annotations
 
 from collections import deque
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ctmar.errors import MarError
+from ctmar.networks.model import Model
 from ctmar.planes import OFFSET_PLANES
-from training.data.cases import CASE_PLANES
+from training.data.cases import read_case
+from training.data.examples import EXAMPLE_PLANES, example_of
 
-DRAW_SIZE = 11
+
+class Draw(NamedTuple):
+    """The columns of the table that describes random crops. It is one tensor, so that a CUDA graph can read it."""
+
+    start: Tensor
+    """Where the case begins in the ring."""
+    shape: Tensor
+    point: Tensor
+    """A random pixel of the case."""
+    pull: Tensor
+    """1 to move from there to the nearest metal."""
+    jitter: Tensor
+    """The crop's centre from that place, in crop widths."""
+    flips: Tensor
+    swap: Tensor
+
+
+_WIDTHS = [2 if name in ("shape", "point", "jitter", "flips") else 1 for name in Draw._fields]  # Rows and columns.
+DRAW_SIZE = sum(_WIDTHS)
 
 
 class CasePool:
     """A ring of pixels that holds as many of a folder's cases as fit, and takes in more as training goes on."""
 
-    def __init__(self, folder: Path, gigabytes: float, device: torch.device) -> None:
-        self.folder = folder
-        self.pixels = torch.empty(
-            int(gigabytes * 1e9) // (2 * CASE_PLANES), CASE_PLANES, dtype=torch.half, device=device
-        )
+    def __init__(self, folder: Path, model: Model, gigabytes: float, device: torch.device, seed: int = 0) -> None:
+        self.folder, self.model, self.seed = folder, model, seed
+        room = int(gigabytes * 1e9) // (2 * EXAMPLE_PLANES)
+        self.pixels = torch.empty(room, EXAMPLE_PLANES, dtype=torch.half, device=device)
         self.held: deque[tuple[int, int, int, str]] = deque()
         """Start, height, width and name, oldest first."""
         self.end = 0
         self.waiting: deque[str] = deque()
         self.seen: set[str] = set()
+        self.useless: set[str] = set()
 
-    def fill(self) -> None:
-        """Take in cases until the folder or the ring is exhausted."""
-        while self.refresh(1) and len(self.held) == len(self.seen):
+    def fill(self, most: float = float("inf")) -> None:
+        """Take in cases until there are `most`, or the folder or the ring is exhausted."""
+        while len(self.held) < most and self.refresh(1) and len(self.held) == len(self.seen):
             pass
         if not self.held:
-            raise MarError(f"{self.folder} holds no cases. Make some with `python -m training simulate`.")
+            raise MarError(
+                f"{self.folder} holds no cases for this model. Make some with `python -m training simulate`."
+            )
 
     def refresh(self, count: int) -> int:
         """Take in up to `count` cases: new files first, then those that were pushed out. Returns how many."""
         if not self.waiting:
-            names = {path.name for path in self.folder.glob("*.npy")}
-            self.waiting.extend(sorted(names - self.seen or names - {name for *_, name in self.held}))
+            names = {path.name for path in self.folder.glob("*.npy")} - self.useless
+            names = names - self.seen or names - {name for *_, name in self.held}
+            self.waiting.extend(np.random.default_rng([self.seed, len(self.seen)]).permutation(sorted(names)).tolist())
         taken = 0
         while self.waiting and taken < count:
             taken += self._take(self.waiting.popleft())
@@ -49,8 +73,11 @@ class CasePool:
 
     def _take(self, name: str) -> bool:
         try:
-            case = np.load(self.folder / name)
+            case = example_of(read_case(self.folder / name), self.model, self.pixels.device)
         except FileNotFoundError:  # A running simulator keeps only its newest cases.
+            return False
+        if case is None:
+            self.useless.add(name)
             return False
         height, width, _ = case.shape
         if height * width > len(self.pixels):
@@ -62,13 +89,18 @@ class CasePool:
         start, self.end = self.end, self.end + height * width
         while self.held and start <= self.held[0][0] < self.end:
             self.held.popleft()
-        self.pixels[start : self.end].copy_(torch.from_numpy(case).flatten(0, 1), non_blocking=True)
+        self.pixels[start : self.end].copy_(case.flatten(0, 1))
         self.held.append((start, height, width, name))
         self.seen.add(name)
         return True
 
     def state(self) -> dict[str, object]:
-        return {"held": list(self.held), "waiting": list(self.waiting), "seen": sorted(self.seen)}
+        return {
+            "held": list(self.held),
+            "waiting": list(self.waiting),
+            "seen": sorted(self.seen),
+            "useless": sorted(self.useless),
+        }
 
     def restore(self, state: dict[str, list]) -> None:
         """Hold the same cases in the same places, so that a resumed run draws the same crops."""
@@ -76,6 +108,7 @@ class CasePool:
             self.end = start
             self._take(name)
         self.waiting, self.seen = deque(state["waiting"]), set(state["seen"])
+        self.useless = set(state.get("useless", ()))
         if not self.held:
             self.fill()
 
@@ -89,10 +122,9 @@ class CasePool:
         return torch.from_numpy(np.hstack([places, points, pull, jitter, turns]))
 
     def crops(self, draws: Tensor, size: int) -> Tensor:
-        """(B, CASE_PLANES, size, size), flipped and transposed at random. Past a case's edge the weight is zero."""
-        start, shape, point, pull, jitter, flips, swap = draws.split([1, 2, 2, 1, 2, 2, 1], 1)
-        offsets = slice(OFFSET_PLANES[0], OFFSET_PLANES[1] + 1)
-        to_metal = self.pixels[(start + point[:, :1] * shape[:, 1:] + point[:, 1:]).long()[:, 0]][:, offsets]
+        """(B, EXAMPLE_PLANES, size, size), flipped and transposed at random. Past a case's edge the weight is zero."""
+        start, shape, point, pull, jitter, flips, swap = Draw(*draws.split(_WIDTHS, 1))
+        to_metal = self.pixels[(start + point[:, :1] * shape[:, 1:] + point[:, 1:]).long()[:, 0]][:, OFFSET_PLANES]
         corner = (point - pull * to_metal + (jitter - 0.5) * size).round()
         corner = torch.minimum(corner, shape - size).clamp_min(0)
         steps = torch.arange(size, device=draws.device)
@@ -104,7 +136,7 @@ class CasePool:
         index, inside = torch.where(swap, index.mT, index), torch.where(swap, inside.mT, inside)
 
         cases = self.pixels[index].permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-        turned = cases[:, offsets] * (1 - 2 * flips.float())[..., None, None]
-        cases[:, offsets] = torch.where(swap[..., None], turned.flip(1), turned)
+        turned = cases[:, OFFSET_PLANES] * (1 - 2 * flips.float())[..., None, None]
+        cases[:, OFFSET_PLANES] = torch.where(swap[..., None], turned.flip(1), turned)
         cases[:, -1] *= inside
         return cases

@@ -8,6 +8,7 @@ import numpy as np
 from scipy import ndimage
 from skimage.metrics import structural_similarity
 
+from ctmar.volume.body import body_mask
 from training.data.datasets import Sample
 from training.evaluation.methods import Method
 from training.evaluation.protocols import Protocol, Scores
@@ -67,7 +68,7 @@ class Regions:
     def __init__(self, sample: Sample) -> None:
         self.clean, self.metal = clean, metal = sample.clean, sample.metal
         distance = ndimage.distance_transform_edt(~metal)
-        self.body = ndimage.binary_fill_holes(clean > -500) & ~metal
+        self.body = body_mask(clean) & ~metal
         self.near = distance <= NEAR_PIXELS
         self.metal_hu = clean[self.near & ~metal].max() + METAL_MARGIN_HU
         # A ring around the metal lies across all its streaks.

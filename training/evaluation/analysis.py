@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
+from ctmar import find_metal
 from ctmar.errors import MarError
-from ctmar.metal.rules import find_metal
 from ctmar.networks.mamba_block import BRANCHES
 from ctmar.networks.model import Model
 from ctmar.planes.guidance import AIR_HU
 from ctmar.volume.field import find_padding
-from training.data.volumes import Volume
-from training.evaluation.methods import planes_for
+from training.data.volumes import StoredScan
+from training.evaluation.methods import slice_planes
 from training.evaluation.report import DISPLAY_HU
 
 DIRECTIONS = 36
@@ -26,8 +26,8 @@ BAND = (0.1, 0.35)
 
 def read_slice(scan: Path, index: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """A slice and its metal; by default the slice with the most."""
-    hu, spacing = Volume(scan).read()
-    metal = find_metal(hu, spacing)
+    hu, spacing = StoredScan(scan).read()
+    metal = find_metal(hu, spacing, calibrate=False)
     index = int(metal.sum((1, 2)).argmax()) if index is None else index
     if not (0 <= index < len(hu) and metal[index].any()):
         raise MarError(f"{scan} has no metal in slice {index}. Choose another slice or scan.")
@@ -44,7 +44,7 @@ def routing_maps(model: Model, hu: np.ndarray, metal: np.ndarray) -> tuple[dict[
         return lambda module, inputs, outputs: maps.update({stride: outputs[2][0, :, :rows, :columns].cpu().numpy()})
 
     hooks = [mixture.register_forward_hook(record(int(key))) for key, mixture in model.network.mixtures.items()]
-    attention = model(planes_for(model, hu, metal)).attention
+    attention = model(slice_planes(model, hu, metal)).attention
     for hook in hooks:
         hook.remove()
     return maps, attention[0, 0].cpu().numpy()
@@ -57,7 +57,7 @@ def branch_features(model: Model, hu: np.ndarray, metal: np.ndarray, level: int 
     mixer = getattr(network, f"down{level + 1}_stage").blocks[-1].attn
     hook = mixer.register_forward_pre_hook(lambda module, arguments: inputs.append(arguments[0]))
     fused, network.fused = network.fused, False
-    model(planes_for(model, hu, metal))
+    model(slice_planes(model, hu, metal))
     network.fused = fused
     hook.remove()
     names = [list(BRANCHES)[third] for third in mixer.thirds]

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ctmar import METHODS
+from ctmar import METHODS, find_metal
 from ctmar.devices import choose_device
 from ctmar.engine import Engine
 from ctmar.errors import MarError
-from ctmar.metal.rules import find_metal
 from training.data.volumes import find_volumes
 from training.evaluation.methods import open_engine
 from training.evaluation.protocols import WINDOWS, windowed
@@ -49,14 +48,14 @@ def evaluate(scans: Path, reference: Path, methods: Sequence[str], device_name: 
 def _volumes(folder: Path) -> Iterator[tuple[Path, np.ndarray, np.ndarray]]:
     for volume in find_volumes(folder):
         hu, spacing = volume.read()
-        yield volume.path.relative_to(folder), hu, find_metal(hu, spacing)
+        yield volume.path.relative_to(folder), hu, find_metal(hu, spacing, calibrate=False)
 
 
 def _corrected(scans: Path, corrector: Engine | Path) -> Iterator[np.ndarray]:
     stored = iter(find_volumes(corrector, corrected_too=corrector != scans) if isinstance(corrector, Path) else ())
     for name, hu, metal in _volumes(scans):
         if isinstance(corrector, Engine):
-            output = corrector.correct(hu, metal)[0]
+            output = corrector.correct(hu, metal, outlined=True).corrected
         else:
             match = next((volume for volume in stored if volume.path == corrector / name), None)
             if match is None or (output := match.read()[0]).shape != hu.shape:

@@ -84,3 +84,30 @@ def invented_blobs(output: np.ndarray, pair: Pair) -> int:
         strong = sign * found >= 0.8 * LESION_HU
         count += ndimage.label(soft & strong & (sign * true < LESION_HU / 2) & (sign * given < LESION_HU / 2))[1]
     return count
+
+
+def small_findings(pair: Pair) -> np.ndarray:
+    """What to add to a slice for a 4 mm gas bubble and a calcification, 4 to 8 mm from the metal."""
+    gap = ndimage.distance_transform_edt(~pair.metal) * pair.pixel_mm
+    visible = ndimage.maximum_filter(np.abs(pair.corrupted - 400), 5) < 900
+    places = np.argwhere((gap > 4) & (gap < 8) & visible & (pair.clean > -200))
+    spots, grid = np.zeros_like(pair.corrupted), np.indices(gap.shape)
+    for place, contrast_hu in zip(places[[len(places) // 5, 4 * len(places) // 5]] if len(places) else (), (-900, 500)):
+        spots[np.hypot(*(grid - place[:, None, None])) * pair.pixel_mm <= 2] = contrast_hu
+    return np.maximum(pair.corrupted + spots, np.minimum(pair.corrupted, -1000)) - pair.corrupted
+
+
+def lost(spots: np.ndarray, kept: np.ndarray) -> float:
+    """The percentage of the spots' contrast by which a correction's response differs."""
+    sides = [side for side in (spots > 0, spots < 0) if side.any()]
+    return float(np.mean([100 * abs(1 - kept[side].sum() / spots[side].sum()) for side in sides]))
+
+
+def grain_rows(output: np.ndarray, pair: Pair) -> dict[str, float]:
+    """The finest detail of soft tissue that lay under a band, against the truth's."""
+    band = np.abs(ndimage.gaussian_filter(pair.corrupted - pair.clean, 2)) > 100
+    region = band & _soft_tissue(pair.clean, pair.field & ~pair.metal, pair.pixel_mm)
+    if region.sum() < 200:
+        return {}
+    found, true = (np.median(np.abs(hu - ndimage.gaussian_filter(hu, 1))[region]) for hu in (output, pair.clean))
+    return {"Grain under bands, % of the truth's": float(100 * min(found / max(true, 0.1), 3))}

@@ -10,10 +10,11 @@ import numpy as np
 import torch
 
 from ctmar import METHODS
-from ctmar.engine import HU_RANGE, Engine
+from ctmar.engine import Engine
 from ctmar.errors import MarError
+from ctmar.metal.trace import trace_of
+from ctmar.networks.inputs import as_slices, planes_for
 from ctmar.networks.model import Model
-from ctmar.planes import describe
 from training.data.datasets import Sample
 
 Method = Callable[[Sample], np.ndarray]
@@ -35,14 +36,14 @@ def open_method(name: str, device: str, bare: bool) -> Method:
     return lambda sample: engine.correct(sample.corrupted[None], sample.metal[None])[0][0]
 
 
-def planes_for(model: Model, hu: np.ndarray, metal: np.ndarray) -> torch.Tensor:
-    slices = torch.from_numpy(hu).to(next(model.parameters()).device, torch.float32).clamp(*HU_RANGE)[None, None]
-    return describe(slices, metal[None], model.scaling.guided, model.uses_graphs)
+def slice_planes(model: Model, hu: np.ndarray, metal: np.ndarray) -> torch.Tensor:
+    slices = as_slices(hu[None], np.zeros_like(metal), next(model.parameters()).device)
+    return planes_for(model, slices, trace_of(hu, metal)[None], metal[None])
 
 
 @torch.inference_mode()
 def _network_alone(model: Model, sample: Sample) -> np.ndarray:
-    output = model(planes_for(model, sample.pair.corrupted, sample.pair.metal)).hu[0, 0].cpu().numpy()
+    output = model(slice_planes(model, sample.pair.corrupted, sample.pair.metal)).hu[0, 0].cpu().numpy()
     return np.where(sample.pair.field, output, sample.corrupted)
 
 

@@ -1,4 +1,4 @@
-"""Judging methods on simulated cases: error, bone, attention, and findings erased or invented."""
+"""Judging methods on simulated cases: error, bone, implants, attention, uncertainty and findings."""
 
 from __future__ import annotations
 
@@ -11,8 +11,10 @@ import numpy as np
 from scipy import ndimage
 from tqdm import tqdm
 
-from ctmar.engine import Engine
-from training.evaluation import findings
+from ctmar.engine import Correction, Engine
+from ctmar.metal import HALF, metal_share
+from ctmar.volume.body import body_mask
+from training.evaluation import findings, implants
 from training.fitting.losses import BONE_HU
 from training.simulator.anatomy import read_sources
 from training.simulator.chance import Chance
@@ -25,19 +27,22 @@ NEAR_MM = 15
 
 @dataclass(frozen=True)
 class Trial:
-    """The same scan twice, with the same random draws: as it is, and with lesions."""
+    """The same scan twice, with the same random draws: as it is, and with lesions. `pair.metal` is the truth."""
 
     pair: Pair
     with_lesions: Pair
     lesions: np.ndarray
+    found: np.ndarray
+    """The outline that every method is given."""
 
 
 def trials(clean: Path, count: int, seed: int, settings: Settings) -> Iterator[Trial]:
-    sources = read_sources(clean)
+    sources, settings = read_sources(clean), replace(settings, rough_masks=0)
     for index in range(count):
         lesions = findings.Lesions(Chance(seed, index, 1))
-        pair, other = (simulate(sources, settings, Chance(seed, index), prepare) for prepare in (None, lesions))
-        yield Trial(pair, replace(other, metal=pair.metal), lesions.image[other.box])
+        pair = simulate(sources, settings, Chance(seed, index))
+        other = simulate(sources, settings, Chance(seed, index), lesions) if pair.metal.any() else pair
+        yield Trial(pair, other, lesions.image[other.box], metal_share(pair.corrupted[None], 1.0)[0] >= HALF)
 
 
 def area_under_curve(scores: np.ndarray, positive: np.ndarray) -> float:
@@ -64,22 +69,33 @@ class Tally:
         self.lesions: list[tuple[float, float]] = []
         self.blobs = 0
 
-    def _correct(self, pair: Pair) -> tuple[np.ndarray, np.ndarray]:
+    def _correct(self, hu: np.ndarray, metal: np.ndarray) -> Correction:
         if self.engine is None:
-            return pair.corrupted, np.zeros_like(pair.corrupted)
-        corrected, attention = self.engine.correct(pair.corrupted[None], pair.metal[None])
-        return corrected[0], attention[0]
+            return Correction(hu, np.zeros_like(hu), None)
+        corrected, attention, doubt = self.engine.correct(hu[None], metal[None], outlined=True)
+        return Correction(corrected[0], attention[0], None if doubt is None else doubt[0])
+
+    def _note(self, rows: Mapping[str, float]) -> None:
+        for name, value in rows.items():
+            self.errors[name].append(value)
 
     def add(self, trial: Trial) -> np.ndarray:
         """Measure one case, and return its correction."""
         pair = trial.pair
-        output, attention = self._correct(pair)
+        output, attention, uncertainty = self._correct(pair.corrupted, trial.found)
+        self._note(implants.outline_rows(pair, trial.found, output) if self.engine else {})
+        if not pair.metal.any():
+            return output
         distance = ndimage.distance_transform_edt(~pair.metal)
-        body = ndimage.binary_fill_holes(pair.clean > -500) & pair.field & (distance > 1)
+        body = body_mask(pair.clean) & pair.field & (distance > 1)
+        if not body.any():
+            return output
         error = np.maximum(output, -1000) - np.maximum(pair.clean, -1000)
-        rmse = float(np.sqrt(np.mean(error[body] ** 2)))
-        self.errors["RMSE, HU"].append(rmse)
-        self.errors[f"RMSE, {pair.scene}"].append(rmse)
+        # The outline's mistakes have their own rows.
+        rmse = float(np.sqrt(np.mean(error[body & ~trial.found] ** 2)))
+        self._note({"RMSE, HU": rmse, f"RMSE, {pair.scene}": rmse})
+        self._note(implants.surroundings_rows(error, uncertainty, body, distance * pair.pixel_mm))
+        self._note(findings.grain_rows(output, pair))
         near = body & (distance > 2) & (distance * pair.pixel_mm < NEAR_MM)
         self.bone += bone_mismatch(np.where(pair.metal, pair.clean, output), pair.clean, near)
 
@@ -88,8 +104,12 @@ class Tally:
         self.attention.append((attention[body], artifact > ARTIFACT_HU, single))
         if artifact.mean() < 10 or artifact.mean() > 100:
             self.mean_attention["under 10" if artifact.mean() < 10 else "over 100"].append(attention[body].mean())
-        if trial.with_lesions.box == pair.box:
-            self.lesions += findings.survival(trial.lesions, self._correct(trial.with_lesions)[0], output, pair)
+        if trial.with_lesions.box == pair.box and trial.lesions.shape == output.shape:
+            with_lesions = self._correct(trial.with_lesions.corrupted, trial.found).corrected
+            self.lesions += findings.survival(trial.lesions, with_lesions, output, pair)
+        if (spots := findings.small_findings(pair)).any():
+            kept = self._correct(pair.corrupted + spots, trial.found).corrected - output
+            self._note({"Gas and calcifications 4–8 mm away, % lost": findings.lost(spots, kept)})
         self.blobs += findings.invented_blobs(output, pair)
         return output
 
@@ -114,7 +134,7 @@ class Tally:
 
 
 def markdown_table(columns: Mapping[str, Mapping[str, str]]) -> str:
-    names = max(columns.values(), key=len)
+    names = dict.fromkeys(name for column in sorted(columns.values(), key=len, reverse=True) for name in column)
     lines = [["", *columns], ["---"] * (len(columns) + 1)]
     lines += [[name, *(column.get(name, "") for column in columns.values())] for name in names]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

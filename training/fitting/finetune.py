@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +9,11 @@ from pathlib import Path
 from ctmar.errors import MarError
 from ctmar.networks import weights
 from training.data.cases import simulate_folder
-from training.data.datasets import claim, hold_out
+from training.data.datasets import hold_out
 from training.data.volumes import find_volumes, patients_of
 from training.fitting.recipe import read_recipe
 from training.fitting.team import Team
-from training.fitting.trainer import Trainer, is_finished
+from training.fitting.trainer import Trainer, as_started, is_finished
 from training.simulator.settings import Settings
 
 HELD_OUT = 0.15
@@ -25,6 +24,7 @@ GENTLY = [
     "compile = false",
     "freeze_norms = true",
     "pool_gigabytes = 3",
+    "intake = 0.5",
     "validation_crops = 128",
     "optimiser.rate = 2e-4",
 ]
@@ -39,13 +39,15 @@ def fine_tune(
     device: str = "auto",
     overrides: list[str] | None = None,
     settings: Settings | None = None,
-) -> Path:
-    """Simulate metal in the scans and train on it. Returns the weights that did best on the held-out patients.
+) -> Path | None:
+    """Simulate metal in the scans and train on it. Returns the weights that did best on the held-out patients,
+    or None if the shipped ones did.
 
-    The simulated cases show the patients, so they are private to the user, and are removed when the run ends.
+    The simulated cases show the patients, so they are private to the user, and are removed however the run ends.
     """
     start, team, cases = weights.shipped(method), Team(device), folder / "simulated-cases"
     recipe = replace(read_recipe(method, [*GENTLY, *(overrides or [])]), model=weights.load(start).spec)
+    recipe = as_started(recipe, folder)
     if team.size > 1 or recipe.then:
         raise MarError("Fine-tuning is one phase in one process. For more, use simulate and train --start.")
     if not is_finished(recipe, folder):
@@ -56,10 +58,12 @@ def fine_tune(
         held = hold_out(patients, HELD_OUT)
         folder.mkdir(parents=True, exist_ok=True)
         cases.mkdir(mode=0o700, exist_ok=True)
-        claim(cases, [hashlib.sha256(repr(patients).encode()).hexdigest()])  # A digest names no one.
-        for seed, (part, number) in enumerate({"train": count, "val": max(2, count // 10)}.items()):
-            chosen = [volume for volume, patient in zip(volumes, patients) if (patient in held) == (part == "val")]
-            simulate_folder(chosen, cases / part, number, settings or Settings(), seed, workers)
-        Trainer(recipe, cases / "train", cases / "val", folder, team, start).run(judge_start=True)
-        shutil.rmtree(cases)
-    return folder / "best.safetensors"
+        try:
+            for seed, (part, number) in enumerate({"train": count, "val": max(2, count // 10)}.items()):
+                chosen = [volume for volume, patient in zip(volumes, patients) if (patient in held) == (part == "val")]
+                simulate_folder(chosen, cases / part, number, settings or Settings(), seed, workers)
+            Trainer(recipe, cases / "train", cases / "val", folder, team, start).run(judge_start=True)
+        finally:
+            shutil.rmtree(cases)
+    best = folder / "best.safetensors"
+    return best if best.exists() else None

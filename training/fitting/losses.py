@@ -9,10 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from ctmar.errors import MarError
+from ctmar.metal.proposals import FAINT_HU
 from ctmar.networks.model import Prediction
 from ctmar.networks.scalings import WATER_PER_CM
 from ctmar.planes import Planes
-from training.data.cases import Batch
+from training.data.examples import Batch
 from training.fitting.perceptual import lpips_network
 from training.fitting.team import team_mean
 
@@ -46,6 +47,38 @@ def restoration(prediction: Prediction, batch: Batch) -> Tensor:
     found, true = (torch.sigmoid((image - BONE_HU) / 60) for image in (clean + _soften(error), clean))
     bone = _mean((found - true).abs(), weight[..., 1:-1, 1:-1])
     return torch.sqrt(absolute + 0.35 * root_mean_square + 0.5 * broad + 600 * bone + 2)
+
+
+def uncertainty(prediction: Prediction, batch: Batch) -> Tensor:
+    """The likelihood of the error under a Laplace distribution of the stated size. It does not move the correction."""
+    assert prediction.second is not None
+    return _mean(
+        (_error(prediction, batch).detach().abs() + 0.5) / prediction.second + prediction.second.log(), batch.weight
+    )
+
+
+def grain(prediction: Prediction, batch: Batch) -> Tensor:
+    """How far the local strength of the finest detail is from the truth's. Without it, mended tissue turns to wax."""
+    images = torch.cat([batch.clean + _error(prediction, batch), batch.clean], 1)
+    detail = (images[..., 1:-1, 1:-1] - _soften(images)).square()
+    found, true = torch.sqrt(functional.avg_pool2d(detail, 6) + 1).split(1, 1)
+    return _mean((found - true).abs(), functional.avg_pool2d(batch.weight[..., 1:-1, 1:-1], 6))
+
+
+def outline(prediction: Prediction, batch: Batch) -> Tensor:
+    """Each pixel's share of metal, the overlap of the whole outline, and which bright things are metal."""
+    assert prediction.second is not None
+    logits, true, hu = prediction.hu, batch.outline.clamp_min(0), batch.clean
+    known, solid = batch.weight * (batch.outline >= 0), (true >= 0.5).float()
+    bright = torch.maximum((hu >= FAINT_HU).float(), solid)
+    # Dividing by the bright area makes a wire count as much as a hip.
+    area = (bright * batch.weight).sum((1, 2, 3)).clamp_min(40)
+    pixels = (functional.binary_cross_entropy_with_logits(logits, true, reduction="none") * known).sum((1, 2, 3)) / area
+    found = torch.sigmoid(2 * logits) * known
+    mismatch = (found + solid - 2 * found * solid).sum((1, 2, 3)) / ((found + solid).sum((1, 2, 3)) + 10)
+    beside = functional.max_pool2d(solid, 7, 1, 3)
+    kinds = functional.binary_cross_entropy_with_logits(prediction.second, beside, reduction="none")
+    return pixels + mismatch + 0.7 * (kinds * bright * batch.weight).sum((1, 2, 3)) / area
 
 
 def attention(prediction: Prediction, batch: Batch) -> Tensor:
@@ -94,8 +127,8 @@ def l1(prediction: Prediction, batch: Batch) -> Tensor:
 
 def intermediate(prediction: Prediction, batch: Batch) -> Tensor:
     """DuDoNet++'s: the same for the slice that its sinogram network gives, outside the metal."""
-    assert prediction.intermediate is not None
-    return _mean((prediction.intermediate - batch.clean).abs() / 4096, (batch.weight > 0).float())
+    assert prediction.second is not None
+    return _mean((prediction.second - batch.clean).abs() / 4096, (batch.weight > 0).float())
 
 
 def pseudo_huber(prediction: Prediction, batch: Batch) -> Tensor:
@@ -113,7 +146,19 @@ def lpips(prediction: Prediction, batch: Batch) -> Tensor:
 
 TERMS: dict[str, Term] = {
     term.__name__: term
-    for term in (restoration, attention, alignment, alignment_kl, l1, intermediate, pseudo_huber, lpips)
+    for term in (
+        restoration,
+        uncertainty,
+        grain,
+        outline,
+        attention,
+        alignment,
+        alignment_kl,
+        l1,
+        intermediate,
+        pseudo_huber,
+        lpips,
+    )
 }
 
 
@@ -123,6 +168,8 @@ def check_terms(weights: Mapping[str, float], scaling: str, device: torch.device
         raise MarError(f"There is no loss term {name!r}. Choose from {', '.join(TERMS)}.")
     if "intermediate" in weights and scaling != "dual":
         raise MarError("Only DuDoNet++ has an intermediate slice. Set loss.intermediate = 0.")
+    if ("outline" in weights) != (scaling == "outline"):
+        raise MarError("The loss term `outline` and the scaling of that name go together. Use both or neither.")
     if "lpips" in weights:
         lpips_network(device)
 
@@ -132,4 +179,20 @@ def total_loss(weights: Mapping[str, float], prediction: Prediction, batch: Batc
 
 
 def body_rmse(prediction: Prediction, batch: Batch) -> Tensor:
-    return torch.sqrt(_mean(_error(prediction, batch) ** 2, (batch.weight == 1).float()))
+    return torch.sqrt(_mean(_error(prediction, batch) ** 2, (batch.weight > 0.5).float()))
+
+
+def outline_mismatch(prediction: Prediction, batch: Batch) -> Tensor:
+    assert prediction.second is not None
+    found, true = (
+        (prediction.hu > 0) & (prediction.second > 0) & (batch.weight > 0),
+        batch.outline * batch.weight >= 0.5,
+    )
+    return 100 * (found ^ true).sum((1, 2, 3)) / (found.sum((1, 2, 3)) + true.sum((1, 2, 3))).clamp_min(20)
+
+
+def validation_measures(scaling: str) -> dict[str, Term]:
+    """The one named "loss" chooses the best weights, whatever a recipe trains with."""
+    if scaling == "outline":
+        return {"loss": outline, "mismatch": outline_mismatch}
+    return {"loss": restoration, "rmse": body_rmse}

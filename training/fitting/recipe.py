@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ else:
     import tomli as tomllib
 
 RECIPES = Path(__file__).parents[1] / "recipes"
+DEFAULT_LOSS = {"restoration": 1.0}
+_BARE_WORD = re.compile(r"^([^=]+=\s*)(?!(?:true|false|inf|nan)\s*$)([A-Za-z][\w-]*)\s*$")  # A shell eats the quotes.
 ATTENTION_TERMS = ("attention", "alignment", "alignment_kl")
 
 
@@ -40,6 +43,11 @@ class Optimiser:
     least_rate: float = 1e-8
 
     def __post_init__(self) -> None:
+        _check_types(self, "optimiser.")
+        if not (self.rate > 0 and self.stages >= 1 and self.half_period >= 1):
+            raise ValueError("optimiser.rate, stages and half_period must be above 0")
+        if not all(_is_number(beta) and 0 <= beta < 1 for beta in self.betas):
+            raise ValueError("optimiser.betas must lie from 0 to under 1")
         _require("optimiser.name", self.name, "muon", "adamw")
         _require("optimiser.schedule", self.schedule, "linear", "halving", "cosine")
 
@@ -64,13 +72,15 @@ class Recipe:
     minutes: float | None = None
     """A time limit. The schedule then follows the clock or the steps, whichever is further along."""
     seed: int = 0
-    loss: dict[str, float] = field(default_factory=lambda: {"restoration": 1.0})
+    loss: dict[str, float] = field(default_factory=lambda: dict(DEFAULT_LOSS))
     optimiser: Optimiser = field(default_factory=Optimiser)
     compile: bool = False
     """On CUDA: compile the network, and replay each step from a CUDA graph."""
     freeze_norms: bool = False
     """Keep batch norms at their running statistics, which small batches of uneven severity would disturb."""
     pool_gigabytes: float = 4.0
+    intake: float = 4.0
+    """Cases that enter the pool at each step. Each costs its guidance, which on a CPU is a tenth of a step or more."""
     validations: int = 10
     validation_crops: int = 256
     near_metal: float = 0.65
@@ -81,12 +91,17 @@ class Recipe:
     """Further phases, each with the keys that it changes. Only the weights carry over."""
 
     def __post_init__(self) -> None:
+        _check_types(self)
         _require("precision", self.precision, "auto", "bfloat16", "float32")
         if not self.steps >= 1:
             raise ValueError("steps is less than 1")
         for key in ("crop", "batch", "validations", "validation_crops"):
             if not isinstance(getattr(self, key), int) or getattr(self, key) < 1:
                 raise ValueError(f"{key} is not a whole number from 1 up")
+        if self.pool_gigabytes == 0 or self.near_metal > 1:
+            raise ValueError("pool_gigabytes must be above 0, and near_metal at most 1")
+        if not all(0 < weight < math.inf for weight in self.loss.values()):
+            raise ValueError("a loss term has a negative weight")
         if not self.loss:
             raise ValueError("its loss has no term")
 
@@ -103,8 +118,9 @@ def read_recipe(name: str, overrides: list[str] | None = None) -> Recipe:
     """A file, or a shipped recipe by name. Each override is a line of TOML, such as `optimiser.rate=1e-3`."""
     try:
         table = _read_table(_locate(name, Path()), ())
+        table.setdefault("loss", dict(DEFAULT_LOSS))
         for override in overrides or []:
-            _merge(table, tomllib.loads(override))
+            _merge(table, tomllib.loads(_BARE_WORD.sub(r'\1"\2"', override)))
         return recipe_from(table)
     except MarError:
         raise
@@ -117,7 +133,7 @@ def recipe_from(table: dict[str, Any]) -> Recipe:
     if "model" not in table:
         raise ValueError("it has no [model] and no base")
     model = dict(table["model"])
-    loss = {name: float(weight) for name, weight in table.get("loss", {"restoration": 1.0}).items() if float(weight)}
+    loss = {name: float(weight) for name, weight in table.get("loss", DEFAULT_LOSS).items() if float(weight)}
     graphmoe = model.pop("graphmoe", None)
     if graphmoe is None or graphmoe is False:
         loss = {name: weight for name, weight in loss.items() if name not in ATTENTION_TERMS}
@@ -125,6 +141,8 @@ def recipe_from(table: dict[str, Any]) -> Recipe:
         model["graphmoe"] = ({} if graphmoe is True else graphmoe) | (
             {} if "attention" in loss else {"calibrated": False}
         )
+    if model.get("scaling", "guided") not in ("remended", "halved"):
+        loss.pop("uncertainty", None)
     optimiser = Optimiser(**table.get("optimiser", {}))
     first, second = optimiser.betas  # TOML and JSON give a list.
     parts: dict[str, Any] = {
@@ -152,6 +170,23 @@ def _read_table(path: Path, derived: tuple[Path, ...]) -> dict[str, Any]:
     base = _read_table(_locate(table.pop("base"), path.parent, derived), derived) if "base" in table else {}
     _merge(base, table)
     return base
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _check_types(settings: Any, prefix: str = "") -> None:
+    """No number in a recipe is negative."""
+    for entry in fields(settings):
+        key, value = prefix + entry.name, getattr(settings, entry.name)
+        if entry.type == "bool" and not isinstance(value, bool):
+            raise ValueError(f"{key} is {value!r}, not true or false")
+        if entry.type in ("int", "float") or (entry.type == "float | None" and value is not None):
+            # TOML reads 1e6 as a float, and steps are often written so.
+            whole = isinstance(value, int) or entry.type != "int" or key == "steps"
+            if not (_is_number(value) and whole and 0 <= value < math.inf):
+                raise ValueError(f"{key} is {value!r}, not a {'whole ' * (entry.type == 'int')}number from 0 up")
 
 
 def _require(key: str, value: object, *choices: str) -> None:

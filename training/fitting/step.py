@@ -7,8 +7,9 @@ import functools
 import torch
 from torch import Tensor
 
+from ctmar.devices import has_bfloat16
 from ctmar.networks.model import Model
-from training.data.cases import Batch
+from training.data.examples import Batch
 from training.data.pool import DRAW_SIZE, CasePool
 from training.fitting.losses import total_loss
 from training.fitting.optimisers import build_optimisers
@@ -26,7 +27,7 @@ class Step:
         self.processes = team.size if team else 1
         self.forward = team.join(model) if team else model
         device = pool.pixels.device
-        self.precision = torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32
+        self.precision = torch.bfloat16 if device.type == "cuda" and has_bfloat16(device) else torch.float32
         if recipe.precision != "auto":
             self.precision = getattr(torch, recipe.precision)
         self.rate = torch.zeros((), device=device)
@@ -37,6 +38,7 @@ class Step:
         self.graph: torch.cuda.CUDAGraph | None = None
         self.taken = 0
         if self.compiled:
+            torch.cuda.set_device(device.index or 0)  # Streams and graphs are made on the current device.
             torch.backends.cudnn.benchmark = True
             torch.backends.cuda.matmul.allow_tf32 = True
             getattr(model.network, "compile_regions", model.network.compile)()
@@ -49,7 +51,9 @@ class Step:
 
     def restore(self, states: list[dict]) -> None:
         for optimiser, state in zip(self.optimisers, states):
-            optimiser.load_state_dict(state)
+            # These belong to the device, not to the run. They also decide where the step counts are put.
+            own = {key: optimiser.defaults[key] for key in ("capturable", "fused") if key in optimiser.defaults}
+            optimiser.load_state_dict(state | {"param_groups": [group | own for group in state["param_groups"]]})
             for group in optimiser.param_groups:
                 group["lr"] = self.rate
 

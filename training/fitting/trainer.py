@@ -21,16 +21,18 @@ from tqdm import tqdm
 from ctmar.errors import MarError
 from ctmar.networks import weights
 from ctmar.networks.model import Model
-from training.data.cases import Batch
+from ctmar.networks.scalings import Guided
+from training.data.examples import Batch
 from training.data.pool import CasePool
 from training.fitting import losses
 from training.fitting.recipe import Recipe, recipe_from
 from training.fitting.step import Step
 from training.fitting.team import Team, team_mean
 
-CHECKPOINT_VERSION = 1
+CHECKPOINT_VERSION = 2
 CHECKPOINT_SECONDS = 120
 _LOG_STEPS = 20
+_FIRST_STEPS = 400  # Training starts once the pool holds as many cases as this many steps take in.
 
 
 @dataclass
@@ -44,19 +46,30 @@ class Standing:
 def new_model(recipe: Recipe, start: Path | None = None) -> Model:
     """A seeded model that at first returns its input, or one that goes on from exported weights."""
     torch.manual_seed(recipe.seed)
-    if start:
-        model = weights.load(start)
-        if model.spec != recipe.model:
-            raise MarError(f"{start.name} holds {model.spec}, but the recipe trains {recipe.model}. Make them agree.")
-        return model
     try:
         model = Model(recipe.model)
     except TypeError as error:
         raise MarError(f"The recipe's model cannot be built: {error}. See docs/training.md.") from error
-    if recipe.model.scaling != "attenuation":
+    if start:
+        _take_over(model, weights.load(start), start.name)
+    elif recipe.model.scaling != "attenuation":
         for parameter in model.network.head.parameters():
             torch.nn.init.zeros_(parameter)
     return model
+
+
+def _take_over(model: Model, donor: Model, name: str) -> None:
+    """Copy the donor's weights. Channels that a wider scaling adds start at zero, and GraphMoE may come or go."""
+    new, old = model.spec, donor.spec
+    related = new.scaling == old.scaling or all(isinstance(one.scaling, Guided) for one in (model, donor))
+    same_graphs = new.graphmoe is None or old.graphmoe is None or new.graphmoe == old.graphmoe
+    if not (related and same_graphs and (new.architecture, new.settings) == (old.architecture, old.settings)):
+        raise MarError(f"{name} holds {old}, but the recipe trains {new}. Make them agree.")
+    given = {key.removeprefix("backbone."): tensor for key, tensor in donor.network.state_dict().items()}
+    for key, tensor in model.network.state_dict().items():
+        if (source := given.get(key.removeprefix("backbone."))) is not None:
+            shared = tuple(slice(min(lengths)) for lengths in zip(tensor.shape, source.shape))
+            tensor.zero_()[shared] = source[shared]
 
 
 def train(
@@ -66,10 +79,21 @@ def train(
     team, phases, earlier = Team(device), recipe.phases(), None
     for number, phase in enumerate(phases, 1):
         place = folder if number == len(phases) else folder / f"phase-{number}"
+        phase = as_started(phase, place)
         if not is_finished(phase, place):
             Trainer(phase, cases, validation, place, team, start, earlier).run()
         earlier = place
     team.disband()
+
+
+def as_started(recipe: Recipe, folder: Path) -> Recipe:
+    """Shipped recipes have changed since format 1, so such a run goes on with the recipe that it stores."""
+    if (folder / "checkpoint.pt").exists() and (state := _read_checkpoint(folder))["format_version"] == 1:
+        stored = recipe_from(json.loads(state["recipe"]))
+        if stored != recipe and stored.model.architecture == recipe.model.architecture:
+            tqdm.write(f"{folder} holds a run of release 0.1. It goes on with its own recipe.")
+            return stored
+    return recipe
 
 
 def _done(recipe: Recipe, standing: Standing) -> float:
@@ -114,7 +138,9 @@ class Trainer:
         self.device = self.team.device
         self.team.share(torch.empty(recipe.batch))
         losses.check_terms(recipe.loss, recipe.model.scaling, self.device)
-        self.model = new_model(recipe, start).to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        resuming = (folder / "checkpoint.pt").exists()
+        model = new_model(recipe, None if resuming else start)
+        self.model = model.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         if earlier_phase:
             self.model.load_state_dict(_read_checkpoint(earlier_phase)["model"])
         if recipe.freeze_norms:
@@ -123,13 +149,13 @@ class Trainer:
                     layer.eval()
         self.judged = copy.deepcopy(self.model).eval()  # Stays uncompiled.
         self.validation = self._validation_crops(validation) if self.team.leads else []
-        self.pool = CasePool(cases, recipe.pool_gigabytes, self.device)
+        self.pool = CasePool(cases, self.judged, recipe.pool_gigabytes, self.device, recipe.seed)
         self.step = Step(self.model, recipe, self.pool, self.team)
-        self.standing = Standing()
-        if (folder / "checkpoint.pt").exists():
+        self.standing, self.format_version = Standing(), CHECKPOINT_VERSION
+        if resuming:
             self._resume()
         else:
-            self.pool.fill()
+            self.pool.fill(_FIRST_STEPS * recipe.intake)
         folder.mkdir(parents=True, exist_ok=True)
 
     @property
@@ -137,7 +163,7 @@ class Trainer:
         return _done(self.recipe, self.standing)
 
     def run(self, judge_start: bool = False) -> None:
-        """With `judge_start`, the starting weights compete for `best.safetensors` too."""
+        """With `judge_start`, `best.safetensors` is written only for weights that beat the starting ones."""
         recipe, standing, team = self.recipe, self.standing, self.team
         saved = clock = time.monotonic()
         bar = tqdm(
@@ -162,7 +188,7 @@ class Trainer:
                     if log:
                         log.add_scalar("train/loss", float(loss), standing.step)
                         log.add_scalar("train/rate", float(self.step.rate), standing.step)
-                    self.pool.refresh(4 * _LOG_STEPS)
+                    self.pool.refresh(math.ceil(recipe.intake * _LOG_STEPS))
                 now = time.monotonic()
                 standing.seconds, clock = standing.seconds + (now - clock) * warm, now
                 if team.size > 1 and recipe.minutes:  # One clock for all, or their rates and last steps would differ.
@@ -188,7 +214,7 @@ class Trainer:
         return self.step(self.team.share(draws), recipe.optimiser.rate_at(self.done, step))
 
     def _validation_crops(self, folder: Path) -> list[torch.Tensor]:
-        pool = CasePool(folder, min(1.0, self.recipe.pool_gigabytes), self.device)
+        pool = CasePool(folder, self.judged, min(1.0, self.recipe.pool_gigabytes), self.device)
         pool.fill()
         draws = pool.draw(np.random.default_rng(0), self.recipe.validation_crops).to(self.device)
         return [pool.crops(part, self.recipe.crop).half() for part in draws.split(self.recipe.batch)]
@@ -197,24 +223,26 @@ class Trainer:
     def _validate(self, log: SummaryWriter) -> None:
         standing = self.standing
         self.judged.load_state_dict(self.model.state_dict())
-        rows = []
+        rows, measures = [], losses.validation_measures(self.recipe.model.scaling)
         for cases in self.validation:
             batch = Batch.of(cases.float())
             prediction = self.judged(batch.stack, self.step.precision)
-            rows.append(torch.stack([losses.restoration(prediction, batch), losses.body_rmse(prediction, batch)], 1))
-        loss, rmse = torch.cat(rows).mean(0).tolist()
-        log.add_scalar("validation/loss", loss, standing.step)
-        log.add_scalar("validation/rmse", rmse, standing.step)
-        tqdm.write(f"step {standing.step}, {standing.seconds:.0f} s: validation loss {loss:.4f}, RMSE {rmse:.2f} HU")
+            rows.append(torch.stack([measure(prediction, batch) for measure in measures.values()], 1))
+        scores = dict(zip(measures, torch.cat(rows).mean(0).tolist()))
+        loss = scores["loss"]
+        for name, score in scores.items():
+            log.add_scalar(f"validation/{name}", score, standing.step)
+        figures = ", ".join(f"{name} {score:.4f}" for name, score in scores.items())
+        tqdm.write(f"step {standing.step}, {standing.seconds:.0f} s: validation {figures}")
         standing.validations = int(self.done * self.recipe.validations)
         record = {"recipe": dataclasses.asdict(self.recipe), "steps": standing.step, "cases": len(self.pool.seen)}
-        for name in ("last", "best") if loss < standing.best else ("last",):
+        for name in ("last", "best") if loss < standing.best and standing.step else ("last",):
             weights.save(self.judged, self.folder / f"{name}.safetensors", validation_loss=loss, **record)
         standing.best = min(loss, standing.best)
 
     def _checkpoint(self) -> None:
         state = {
-            "format_version": CHECKPOINT_VERSION,
+            "format_version": self.format_version,
             "recipe": _as_text(self.recipe),
             "standing": dataclasses.asdict(self.standing),
             "model": self.model.state_dict(),
@@ -226,7 +254,7 @@ class Trainer:
 
     def _resume(self) -> None:
         state = _read_checkpoint(self.folder, self.recipe, self.device)
-        self.standing = Standing(**state["standing"])
+        self.standing, self.format_version = Standing(**state["standing"]), state["format_version"]
         self.model.load_state_dict(state["model"])
         self.step.restore(state["optimisers"])
         self.pool.restore(state["pool"])

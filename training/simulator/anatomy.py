@@ -12,14 +12,14 @@ from scipy import ndimage
 from torch.nn import functional
 
 from ctmar.errors import MarError
-from ctmar.metal.rules import CORE_HU
 from ctmar.volume.field import find_padding
-from training.data.volumes import Volume, find_volumes
+from training.data.volumes import StoredScan, find_volumes
 from training.simulator.chance import Chance
 from training.simulator.settings import Settings
 
 MOST_SLICES = 64  # Per volume: neighbouring thin slices add memory and little variety.
 OVERVIEW = 160
+METAL_HU = 2900  # Enamel and dense bone stay below it, so a slice that reaches it is not used.
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Source:
     bone_share: float
 
 
-def read_sources(clean: Path | list[Volume]) -> list[Source]:
+def read_sources(clean: Path | list[StoredScan]) -> list[Source]:
     """The slices of the given volumes, or of all below a folder, less those with metal or without a body."""
     sources = []
     for stored in find_volumes(clean) if isinstance(clean, Path) else clean:
@@ -41,7 +41,7 @@ def read_sources(clean: Path | list[Volume]) -> list[Source]:
         volume = volume[:: math.ceil(len(volume) / MOST_SLICES)]
         for hu in volume:
             body = np.count_nonzero(hu > -500)
-            if body > 1000 and np.count_nonzero(hu >= CORE_HU) < 3:
+            if body > 1000 and np.count_nonzero(hu >= METAL_HU) < 3:
                 tissue = np.where(find_padding(hu), -1000, hu).clip(-1024, 3071).astype(np.int16)
                 bone_share = np.count_nonzero(hu > 250) / body
                 sources.append(Source(tissue, pixel_mm, len(volume) ** -0.4, body * pixel_mm**2 / 100, bone_share))
@@ -74,22 +74,24 @@ def pick_source(sources: list[Source], scene: str, chance: Chance) -> Source:
     weights = np.array([source.weight * min(0.03 + source.bone_share, 0.15) for source in sources])
     area = np.array([source.area_cm2 for source in sources])
     whole = np.array([min(source.hu.shape) >= 400 for source in sources])
-    if scene == "dental":
+    if scene in ("dental", "teeth"):
         weights *= np.where(whole & (area < 330), 12, 1)
+    elif scene == "bare":
+        weights *= np.array([source.bone_share for source in sources]) * np.where(whole, 2.5, 1)
     else:
-        weights *= np.where(whole, 2.5, 1)
+        weights *= np.where(whole, 2.5, 1) * np.where(whole & (area < 330), 2, 1)
     return sources[chance.index(weights)]
 
 
-def draw_anatomy(source: Source, scene: str, settings: Settings, chance: Chance) -> Anatomy:
+def draw_anatomy(source: Source, scene: str, settings: Settings, chance: Chance, cone_beam: bool = False) -> Anatomy:
     size = chance.pick(settings.sizes)
     height, width = source.hu.shape
     body = np.argwhere(source.hu[::4, ::4] > -300) * 4
     middle = np.median(body, 0) - [(height - 1) / 2, (width - 1) / 2]
     augment = chance.happens(settings.augment)
-    small = chance.happens(settings.small_field)
+    small = chance.happens(0.6 if cone_beam else settings.small_field)
     if small:
-        pixel_mm = chance.uniform(110, 260) / size
+        pixel_mm = (chance.uniform(50, 170) if cone_beam else chance.uniform(110, 260)) / size
         centre = _bone_near_midline(source.hu, chance) if scene in ("spine", "blobs") else middle
         centre = centre + chance.normal(0, 0.1 * size * pixel_mm / source.pixel_mm, 2)
     else:

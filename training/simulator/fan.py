@@ -25,10 +25,12 @@ class Fan:
     start: float = 0.0
     shift: float = 0.0
     """Of the detector, in bins. At a quarter, opposite rays interleave."""
+    reach: float = 0.0
+    """How far from the centre the detector must see, if that is past the slice's corners."""
 
     @cached_property
     def positions(self) -> Tensor:
-        corner = self.size / math.sqrt(2)
+        corner = max(self.size / math.sqrt(2), self.reach)
         half = math.ceil(corner * self.source / math.sqrt(self.source**2 - corner**2) / self.pitch) + 3
         return (torch.arange(-half, half + 1) + self.shift) * self.pitch
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +20,11 @@ from training.simulator import spectra
 from training.simulator.anatomy import Anatomy
 from training.simulator.chance import Chance
 from training.simulator.fan import Fan, Paths
-from training.simulator.scenes import Implant
+from training.simulator.sections import Section
 from training.simulator.settings import Settings
 
 SUBRAYS = 4  # Across each detector bin, taken in turn from the slice's upper and lower half.
+UPPER = torch.tensor([True, False, False, True])
 
 
 @dataclass(frozen=True)
@@ -44,92 +46,104 @@ class Beam:
         return torch.from_numpy(np.interp(-signal.log().numpy(), losses.numpy(), depths.numpy())).float()
 
 
-def _halves(implant: Implant, anatomy: Anatomy, settings: Settings, chance: Chance) -> Paths:
-    """Path lengths, in pixels, through the implant in the two halves of the slice's thickness."""
-    partial = chance.happens(settings.partial_volume)
-    shift = chance.normal(0, chance.scale(0.2, 1.2), 2) if partial else np.zeros(2)
-    shrink = chance.uniform(1, 1.5) if partial and chance.happens(0.4) else 1.0
-    fill = chance.uniform(0.15, 1) if partial and chance.happens(0.25) else 1.0
-    radius = implant.shape.radius + float(np.hypot(*shift)) + anatomy.pixel_mm
-    cells = int(np.clip(4 * radius / anatomy.pixel_mm, 24, 150))
-    fine = ((np.arange(2 * cells, dtype=np.float32) + 0.5) / cells - 1) * radius
-    y, x = fine[:, None], fine[None]
-    upper = implant.share(implant.centre[0] + y, implant.centre[1] + x)
-    lower = implant.share(implant.centre[0] + y * shrink + shift[0], implant.centre[1] + x * shrink + shift[1]) * fill
-    images = torch.nn.functional.avg_pool2d(torch.from_numpy(np.stack([upper, lower]).astype(np.float32)), 2)
-    centre = implant.centre / anatomy.pixel_mm
-    return Paths(images, 2 * radius / cells / anatomy.pixel_mm, int(np.clip(2.5 * cells, 90, 360)), tuple(centre))
-
-
-def metal_effect(anatomy: Anatomy, implants: list[Implant], box: Box, settings: Settings, chance: Chance) -> np.ndarray:
+def metal_effect(anatomy: Anatomy, sections: list[Section], box: Box, settings: Settings, chance: Chance) -> np.ndarray:
     """The implants and their artifacts, in HU to add to the slice."""
-    size = len(anatomy.hu)
-    views = round(chance.uniform(*settings.views) * (size / 512) ** 0.5)
     tricks = chance.happens(settings.scanner_tricks)
     # A scanner's detector does not get finer when its field of view is zoomed in.
     coarse = float(np.clip(0.55 / anatomy.pixel_mm, 1, 2.2)) ** (tricks * chance.uniform(0, 1.2))
-    fan = Fan(
-        size,
-        views,
-        size * chance.scale(*settings.source_distance),
-        chance.scale(*settings.bin_pixels) * coarse,
-        chance.uniform(0, 2 * math.pi),
-        0.25 * chance.happens(0.6) * tricks,
-    )
+    fan = _draw_fan(anatomy, sections, coarse, tricks, settings, chance)
     mm = anatomy.pixel_mm * (chance.uniform(*settings.body_scale) if chance.happens(settings.shrunken) else 1)
     beam = Beam(
         spectra.spectrum(chance.pick(settings.kvp), chance.uniform(*settings.filter_mm), tricks and chance.happens(0.6))
     )
+    rays = _cross(fan, sections, anatomy.pixel_mm, tricks, chance)
+    view, index, lengths = rays.view, rays.bin, rays.lengths * mm
 
-    halves = [_halves(implant, anatomy, settings, chance) for implant in implants]
-    shadows = [fan.shadow(*paths.centre, paths.reach / 1.35) for paths in halves]
-    crossed = torch.stack(shadows).any(0)
-    view, index = crossed.nonzero().unbind(1)
-    aperture = chance.uniform(0.9, 1.8) if tricks else 1.0
-    spread = ((torch.arange(SUBRAYS) + 0.5) / SUBRAYS - 0.5) * fan.pitch * aperture
-    angle, offset = fan.rays(view[:, None], fan.positions[index, None] + spread)
-    if tricks and chance.happens(0.15):
-        offset = offset + chance.uniform(0, 0.8) * torch.sin(chance.uniform(0.3, 2) * fan.turns[view, None])
-
-    metals = sorted({implant.material for implant in implants})
-    lengths = torch.zeros(len(view), SUBRAYS, len(metals))
-    upper = torch.tensor([True, False, False, True])
-    for implant, paths, shadow in zip(implants, halves, shadows):
-        near = shadow[crossed].nonzero()[:, 0]
-        first, second = paths.along(angle[near], offset[near])
-        lengths[near, :, metals.index(implant.material)] += mm * torch.where(upper, first, second)
-    hit = lengths.sum((1, 2)) > 0
-    view, index, lengths = view[hit], index[hit], lengths[hit]
-
-    tissue = _tissue_paths(anatomy).along(angle[hit, 1:2], offset[hit, 1:2])[..., 0].T * mm
-    displaced = torch.stack([lengths.sum(2), torch.zeros(lengths.shape[:2])], 2)
-    without = beam.transmit(["water", "bone"], tissue)
+    tissue = _tissue_paths(anatomy).along(rays.angle, rays.offset)[..., 0].T * mm
+    bowtie = (rays.offset * mm / 150).square().clamp_max(1.5) * (tricks * chance.uniform(0, 20))
+    tissue, around = torch.cat([tissue, bowtie], 1), ["water", "bone", "aluminium"]
+    displaced = torch.nn.functional.pad(lengths.sum(2, keepdim=True), (0, 2))
+    without = beam.transmit(around, tissue)
     through = beam.transmit(
-        ["water", "bone", *metals], torch.cat([(tissue[:, None] - displaced).clamp_min(0), lengths], 2)
+        [*around, *rays.metals], torch.cat([(tissue[:, None] - displaced).clamp_min(0), lengths], 2)
     )
     # A helical scan weighs the slice's two halves differently from view to view.
-    sway = (
-        chance.uniform(0, 0.9)
-        * tricks
-        * torch.sin(chance.uniform(0.5, 3) * fan.turns[view, None] + chance.uniform(0, 7))
-    )
-    through = (through * (1 + torch.where(upper, sway, -sway))).mean(1)
+    turns = chance.uniform(0.5, 3) * fan.turns[view, None] + chance.uniform(0, 7)
+    sway = chance.uniform(0, 0.9) * tricks * torch.sin(turns)
+    through = (through * (1 + torch.where(UPPER, sway, -sway))).mean(1)
+    if tricks and chance.happens(0.5):
+        share = through / without
+        through = without * torch.lerp(share, (share.roll(1) + share.roll(-1)) / 2, chance.uniform(0.02, 0.2))
 
-    sinogram = torch.zeros(crossed.shape)
     scatter = chance.scale(*settings.scatter) * without
     ideal = beam.as_water((through + scatter) / (1 + scatter / without))
     measured = beam.as_water(
         _detect(through + scatter, without + scatter, view, index, settings, tricks, chance) / (1 + scatter / without)
     )
     baseline = beam.as_water(without)
-    if tricks and chance.happens(0.2):
+    if tricks and chance.happens(0.15):
         # The scanner's own hardening correction, which assumes some other material.
-        slope = torch.tensor([spectra.at_reference(name) / spectra.at_reference("water") - 1 for name in metals])
+        slope = torch.tensor([spectra.at_reference(name) / spectra.at_reference("water") - 1 for name in rays.metals])
         shortfall = lengths.mean(1) @ slope - (ideal - baseline)
         measured = measured + chance.uniform(0, 0.7) * shortfall.clamp(0, 600)
+    elif tricks and chance.happens(0.15):
+        # Too much scatter is subtracted from the faintest rays, which turns their band bright.
+        knee = float(ideal.quantile(chance.uniform(0.6, 0.97)))
+        measured = measured + chance.scale(0.5, 3) * (measured - knee).clamp(0, 100)
+    sinogram = torch.zeros(fan.views, len(fan.positions))
     sinogram[view, index] = (measured - baseline) * (1000 / mm)
     effect = fan.reconstruct(sinogram, box)
     return _apply_kernel(effect, coarse, chance) if tricks else effect
+
+
+def _draw_fan(
+    anatomy: Anatomy, sections: list[Section], coarse: float, tricks: bool, settings: Settings, chance: Chance
+) -> Fan:
+    size = len(anatomy.hu)
+    reach = max(float(np.hypot(*section.implant.centre)) + section.radius for section in sections) / anatomy.pixel_mm
+    return Fan(
+        size,
+        round(chance.uniform(*settings.views) * (size / 512) ** 0.5),
+        max(size * chance.scale(*settings.source_distance), 1.5 * reach),
+        chance.scale(*settings.bin_pixels) * coarse,
+        chance.uniform(0, 2 * math.pi),
+        0.25 * chance.happens(0.6) * tricks,
+        reach,
+    )
+
+
+class Rays(NamedTuple):
+    """The detector's readings that metal changes, and their neighbours, in the sinogram's order."""
+
+    view: Tensor
+    bin: Tensor
+    angle: Tensor
+    offset: Tensor
+    metals: list[str]
+    lengths: Tensor
+    """(readings, SUBRAYS, metals), in pixels."""
+
+
+def _cross(fan: Fan, sections: list[Section], pixel_mm: float, tricks: bool, chance: Chance) -> Rays:
+    halves = [section.paths(pixel_mm) for section in sections]
+    shadows = [fan.shadow(*paths.centre, paths.reach / 1.35) for paths in halves]
+    crossed = torch.stack(shadows).any(0)
+    view, index = crossed.nonzero().unbind(1)
+    aperture = chance.uniform(0.9, 2.0) if tricks else 1.0
+    spread = ((torch.arange(SUBRAYS) + 0.5) / SUBRAYS - 0.5) * fan.pitch * aperture
+    angle, offset = fan.rays(view[:, None], fan.positions[index, None] + spread)
+    if tricks and chance.happens(0.12):
+        offset = offset + chance.uniform(0, 0.8) * torch.sin(chance.uniform(0.3, 2) * fan.turns[view, None])
+
+    metals = sorted({section.implant.material for section in sections})
+    lengths = torch.zeros(len(view), SUBRAYS, len(metals))
+    for section, paths, shadow in zip(sections, halves, shadows):
+        near = shadow[crossed].nonzero()[:, 0]
+        first, second = paths.along(angle[near], offset[near])
+        lengths[near, :, metals.index(section.implant.material)] += torch.where(UPPER, first, second)
+    hit = lengths.sum((1, 2)) > 0
+    hit = hit | hit.roll(1) | hit.roll(-1)
+    return Rays(view[hit], index[hit], angle[hit, 1:2], offset[hit, 1:2], metals, lengths[hit])
 
 
 def _tissue_paths(anatomy: Anatomy) -> Paths:
@@ -161,7 +175,10 @@ def _detect(
 
 
 def _apply_kernel(effect: np.ndarray, coarse: float, chance: Chance) -> np.ndarray:
-    kind = chance.pick({"ramp": 4, "soft": 4, "sharp": 1.5})
+    kind = chance.pick({"ramp": 2.5, "soft": 4, "standard": 2.5, "sharp": 1.5})
+    if kind == "standard":  # It cuts the highest frequencies and lifts the middle ones, so edges overshoot.
+        effect = ndimage.gaussian_filter(effect, coarse * chance.uniform(0.5, 0.9))
+        return effect + chance.uniform(0.2, 0.9) * (effect - ndimage.gaussian_filter(effect, coarse * 1.2))
     if kind == "soft":
         return ndimage.gaussian_filter(effect, coarse * chance.uniform(0.35, 1.1))
     if kind == "sharp":

@@ -13,7 +13,7 @@ class Settings:
 
     sizes: dict[int, float] = field(default_factory=lambda: {256: 2, 320: 2, 416: 2, 512: 4})
     """Pixels across the slice."""
-    pixel_mm: Range = (0.2, 1.3)
+    pixel_mm: Range = (0.1, 1.3)
     small_field: float = 0.3
     """A field of view that cuts through the body."""
     augment: float = 1.0
@@ -24,30 +24,41 @@ class Settings:
 
     scenes: dict[str, float] = field(
         default_factory=lambda: {
-            "spine": 22,
-            "hip": 16,
-            "dental": 16,
-            "blobs": 22,
-            "plate": 5,
-            "clips": 8,
-            "skin": 5,
-            "iodine": 4,
+            "spine": 17,
+            "hip": 12,
+            "knee": 2,
+            "plate": 4,
+            "pins": 9,
+            "dental": 15,
+            "blobs": 11,
+            "clips": 6,
+            "wires": 5,
+            "port": 5,
+            "skin": 3,
+            "outside": 1,
+            "iodine": 9,
+            "barium": 1,
+            "teeth": 3,
+            "bare": 6,
         }
     )
+    """The last four hold no metal, but something as bright."""
     second_scene: float = 0.15
+    findings: float = 0.65
+    """Gas, calcifications, fractures, gaps and faint lesions beside the implants."""
     metals: dict[str, float] | None = None
     """Replaces each scene's own choice of metals."""
     partial_volume: float = 0.4
     """An implant that changes through the slice's thickness."""
-    faint: float = 0.06
+    faint: float = 0.07
     """Artifacts scaled towards nothing, as beside an implant's end or after a scanner's own correction."""
 
     kvp: dict[int, float] = field(default_factory=lambda: {80: 0.4, 100: 2, 120: 6, 140: 2})
     filter_mm: Range = (2.0, 12.0)
     """Aluminium."""
-    photons: Range = (1e5, 3e7)
+    photons: Range = (1.5e5, 6e6)
     electronic_noise: Range = (0.5, 12.0)
-    scatter: Range = (1e-5, 3e-2)
+    scatter: Range = (4e-4, 1e-1)
     """Scatter as a share of what the same ray carries without metal."""
     views: Range = (700, 1700)
     """Per turn, at 512 pixels. Smaller slices get fewer, by the square root."""
@@ -56,11 +67,17 @@ class Settings:
     bin_pixels: Range = (0.65, 1.6)
     """Detector pitch at the centre of rotation."""
     scanner_tricks: float = 1.0
-    """Smoothing of starved rays, partial hardening correction, varied kernels and motion."""
-    idealised: float = 0.2
+    """A bowtie, crosstalk, smoothed and over-corrected rays, hardening correction, varied kernels and motion."""
+    idealised: float = 0.14
     """Titanium in a noiseless, sharp scanner without scatter, as in the usual simulation (Zhang and Yu 2018)."""
-    saturated: float = 0.65
-    """Values cut off at 12 bits."""
+    cone_beam: float = 0.06
+    """A scale on which bone and teeth are as bright as metal, with shading, and often very small pixels."""
+    saturated: float = 0.75
+    """Values cut off, mostly at 12 bits."""
+    reworked: float = 0.15
+    """Smoothed or resampled after saturating."""
+    rough_masks: float = 1.0
+    """A mask with the faults of an automatic outline, a threshold or a drawing, in place of the true one."""
 
 
 def _published(size: int, pixel_mm: float, body_scale: float, bin_pixels: float) -> Settings:
@@ -78,6 +95,10 @@ def _published(size: int, pixel_mm: float, body_scale: float, bin_pixels: float)
         body_scale=fixed(body_scale),
         scenes={"blobs": 1},
         second_scene=0,
+        findings=0,
+        cone_beam=0,
+        reworked=0,
+        rough_masks=0,
         metals={"titanium": 1},
         partial_volume=0,
         faint=0,

@@ -80,3 +80,29 @@ def tulip(size: float, chance: Chance) -> Shape:
     """A pedicle screw's head, with or without the rod that fills its slot."""
     head = oval(size * chance.uniform(1, 1.3), size, chance.uniform(2, 5))
     return head if chance.happens(0.6) else head - oval(size, 0.45 * size, 4).moved(-0.8 * size)
+
+
+def bar(length: float, width: float) -> Shape:
+    return Shape(float(np.hypot(length, width) / 2), lambda u, v: (np.abs(u) <= length / 2) & (np.abs(v) <= width / 2))
+
+
+def shell(along: float, across: float, wall: float, squareness: float = 2.0) -> Shape:
+    return oval(along, across, squareness) - oval(max(along - wall, 0.1), max(across - wall, 0.1), squareness)
+
+
+def wire(length: float, width: float, chance: Chance, taper: bool = False) -> Shape:
+    """A gently winding line. With `taper` it narrows to both ends, as a vessel does that leaves the slice."""
+    swing, rate, phase = length * chance.uniform(0, 0.15), chance.uniform(2, 7) / length, chance.uniform(0, 7)
+
+    def inside(u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        slope = swing * rate * np.cos(rate * u + phase)
+        half = width / 2 * (np.sqrt(np.clip(1 - (2 * u / length) ** 2, 0, 1)) if taper else 1)
+        return (np.abs(u) <= length / 2) & (np.abs(v - swing * np.sin(rate * u + phase)) < half * np.hypot(1, slope))
+
+    return Shape(float(np.hypot(length / 2, swing + width)), inside)
+
+
+def perforated(shape: Shape, chance: Chance) -> Shape:
+    """A mesh, struts or a packed coil in place of solid metal."""
+    rate, level = 2 * np.pi / chance.uniform(2, 6), chance.uniform(-0.5, 0.4)
+    return Shape(shape.radius, lambda u, v: shape.inside(u, v) & (np.sin(rate * u) + np.sin(rate * v) > level))
