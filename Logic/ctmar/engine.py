@@ -82,8 +82,8 @@ class Engine:
         outlined: bool = False,
     ) -> Correction:
         """Correct (slices, rows, columns). `outlined` says that the metal is the outline, not a user's mask."""
-        maps = [np.zeros(hu.shape, np.float32) for _ in range(1 + self.predicts_uncertainty)]
-        target = Correction(hu.copy(), maps[0], maps[1] if self.predicts_uncertainty else None)
+        uncertainty = np.zeros(hu.shape, np.float32) if self.predicts_uncertainty else None
+        target = Correction(hu.copy(), np.zeros(hu.shape, np.float32), uncertainty)
         slices = [(int(index), find_box(hu[index], metal[index])) for index in np.flatnonzero(metal.any(axis=(1, 2)))]
 
         def work(batch: Batch) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ctmar.filters import artifact_size, shrink
-from ctmar.metal.proposals import PROPOSED_HU, bounds
+from ctmar.metal.proposals import PROPOSED_HU
 from ctmar.metal.trace import trace_of
 from ctmar.networks.inputs import as_slices, first_pass_planes, planes_for
 from ctmar.networks.model import Model
@@ -17,6 +17,7 @@ from ctmar.planes import PLANE_COUNT, Planes, describe
 from ctmar.planes.guidance import grid_step
 from ctmar.planes.remending import halved
 from ctmar.result import FULL_ATTENTION_HU
+from ctmar.volume.field import bounds
 from training.simulator.slices import Pair
 
 EXAMPLE_PLANES = PLANE_COUNT + 4

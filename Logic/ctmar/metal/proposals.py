@@ -20,15 +20,6 @@ def proposed_slices(peaks: np.ndarray) -> list[int]:
     return np.flatnonzero(peaks >= level).tolist()
 
 
-def bounds(mask: np.ndarray, margin: int) -> Box:
-    """The bounding box of a 2-D mask that is not empty."""
-    rows, columns = (np.flatnonzero(mask.any(axis)) for axis in (1, 0))
-    return (
-        slice(max(0, rows[0] - margin), rows[-1] + 1 + margin),
-        slice(max(0, columns[0] - margin), columns[-1] + 1 + margin),
-    )
-
-
 def boxes_around(places: np.ndarray) -> list[Box]:
     """Boxes that hold every true pixel of a slice with a margin. They do not overlap."""
     cells = np.zeros([-(-length // _CELL) for length in places.shape], bool)

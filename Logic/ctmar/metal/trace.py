@@ -7,7 +7,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
-from ctmar.metal.proposals import bounds
+from ctmar.volume.field import bounds
 
 _REACH = 10  # Pixels. Further out, a network does better on a streak than interpolation does.
 _BLOOM_HU = (2500, 4000)

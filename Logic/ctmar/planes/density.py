@@ -8,7 +8,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from ctmar.kernels.raster import count_segments
-from ctmar.metal.proposals import bounds
+from ctmar.volume.field import bounds
 
 MOST_NODES = 160
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from skimage.measure import find_contours
 
+from ctmar.metal import WHOLE
 from ctmar.report.colours import BONE_WINDOW_HU, as_image, grey, heat, signed
 from ctmar.report.implants import Implant
 from ctmar.result import DOUBTFUL_HU, Result
@@ -70,7 +71,7 @@ class Viewer:
             colours["Attention"] = {"": heat(cut(result.attention), after)}
         if result.uncertainty is not None:
             colours["Uncertainty"] = {"": heat(cut(result.uncertainty) / FULL_UNCERTAINTY_HU, after)}
-        share = cut(result.metal) if result.metal_share is None else cut(result.metal_share) / 255
+        share = cut(result.metal) if result.metal_share is None else cut(result.metal_share) / WHOLE
         return View(
             {
                 name: {window: _png(part, bool(window)) for window, part in parts.items()}

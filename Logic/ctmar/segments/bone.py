@@ -11,10 +11,11 @@ from scipy import ndimage
 from ctmar.segments import BONE, BONE_HU, METAL, check_threshold
 from ctmar.segments.coats import find_sleeves, hide_metal
 from ctmar.segments.marrow import SPONGY_HU, between_marrow, fill_cavities, fill_marrow, fill_plated_shafts, find_canals
-from ctmar.segments.masks import binned, blur, blur_volume, bounds, closed, each_slice, grow, opened, repeated, shrink
+from ctmar.segments.masks import binned, blur, blur_volume, closed, each_slice, grow, opened, repeated, shrink
 from ctmar.segments.parts import Touching, holes, keep_parts
 from ctmar.segments.tunnels import cut_threads, plug_tunnels
 from ctmar.volume.checks import checked_spacing
+from ctmar.volume.field import bounds
 from ctmar.volume.orientation import Orientation
 from ctmar.volume.scale import Scale
 

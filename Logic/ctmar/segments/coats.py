@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy import ndimage
 
-from ctmar.segments.masks import blur, bounds, closed, grow
+from ctmar.segments.masks import blur, closed, grow
+from ctmar.volume.field import bounds
 
 _EDGE_MM = 0.8
 _SLEEVE_HU = (400.0, 1200.0)  # Plastic with barium in it. Teeth and compact bone are brighter.

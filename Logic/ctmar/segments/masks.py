@@ -15,15 +15,6 @@ Box = tuple[slice, ...]
 _MOST_WORKERS = 4
 
 
-def bounds(mask: np.ndarray, margin: ArrayLike = 0) -> Box:
-    """The box round a mask that is not empty, with a margin as far as the array reaches."""
-    box: list[slice] = []
-    for axis, extra in enumerate(np.broadcast_to(margin, mask.ndim)):
-        filled = np.flatnonzero(mask[tuple(box)].any(axis=tuple(set(range(mask.ndim)) - {axis})))
-        box.append(slice(max(0, int(filled[0] - extra)), min(mask.shape[axis], int(filled[-1] + 1 + extra))))
-    return tuple(box)
-
-
 def binned(volume: np.ndarray, factors: np.ndarray) -> np.ndarray:
     """The float32 means of blocks. Those at the far edges may be cut short."""
     depth, *block = factors.tolist()

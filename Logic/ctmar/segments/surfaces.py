@@ -12,7 +12,7 @@ from scipy import sparse
 from skimage.measure import marching_cubes
 
 from ctmar.segments import METAL, SEGMENTS, Segment
-from ctmar.segments.masks import bounds
+from ctmar.volume.field import bounds
 
 MOST_FACES = 1_000_000  # 50 MB of STL, which printers' software opens without complaint.
 _TAUBIN_STEPS = (0.7, -0.5)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 Box = tuple[slice, slice]
 
@@ -47,6 +48,15 @@ def _outside_span(mask: np.ndarray) -> np.ndarray:
     first = np.where(mask.any(1), mask.argmax(1), len(columns)).astype(np.int32)
     last = (len(columns) - 1 - mask[:, ::-1].argmax(1)).astype(np.int32)
     return (columns < first[:, None]) | (columns > last[:, None])
+
+
+def bounds(mask: np.ndarray, margin: ArrayLike = 0) -> tuple[slice, ...]:
+    """The box round a mask that is not empty, with a margin as far as the array reaches."""
+    box: list[slice] = []
+    for axis, extra in enumerate(np.broadcast_to(margin, mask.ndim)):
+        filled = np.flatnonzero(mask[tuple(box)].any(axis=tuple(set(range(mask.ndim)) - {axis})))
+        box.append(slice(max(0, int(filled[0] - extra)), min(mask.shape[axis], int(filled[-1] + 1 + extra))))
+    return tuple(box)
 
 
 def find_box(hu: np.ndarray, metal: np.ndarray) -> Box:
