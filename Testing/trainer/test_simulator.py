@@ -22,12 +22,13 @@ from training.simulator.slices import simulate
 from training_data import SMALL
 
 
-def test_fan_beam_round_trip_returns_the_image():
+@pytest.mark.parametrize("shift", [0, 0.25])
+def test_fan_beam_round_trip_returns_the_image(shift):
     image = ndimage.gaussian_filter(np.pad(np.full((14, 22), 100, np.float32), ((10, 40), (30, 12))), 2)
-    fan = Fan(64, 240, 70.0, 0.8, start=0.3, shift=0.25)
+    fan = Fan(64, 240, 70.0, 0.8, shift)
     rays = fan.rays(torch.arange(240)[:, None], fan.positions[None])
     sinogram = Paths(torch.from_numpy(image)[None], 1.0, 180).along(*rays)[0]
-    assert np.abs(fan.reconstruct(sinogram, (slice(None), slice(None))) - image).max() < 4
+    assert np.abs(fan.reconstruct(sinogram) - image).max() < 4
     assert sinogram[~fan.shadow(-15, 9, 22)].max() < 1
 
 

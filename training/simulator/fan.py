@@ -13,18 +13,22 @@ from torch.nn import functional
 
 from ctmar.kernels.cpu import kernel
 from ctmar.kernels.projection import bin_count, project, ramp_filter
+from ctmar.kernels.vectors import LANES, load, lower_halves, spread, store
+
+SYMMETRIES = 8  # A square's four turns and their mirror images.
+_BAND = 8  # Image rows that stay in cache while every view is added to them.
 
 
 @dataclass(frozen=True)
 class Fan:
     size: int
     views: int
+    """A multiple of `SYMMETRIES`."""
     source: float
     pitch: float
     """Of the detector, moved to the centre of rotation."""
-    start: float = 0.0
     shift: float = 0.0
-    """Of the detector, in bins. At a quarter, opposite rays interleave."""
+    """Of the detector, in bins: none or a quarter. At a quarter, opposite rays interleave."""
     reach: float = 0.0
     """How far from the centre the detector must see, if that is past the slice's corners."""
 
@@ -36,7 +40,7 @@ class Fan:
 
     @cached_property
     def turns(self) -> Tensor:
-        return self.start + torch.arange(self.views) * (2 * math.pi / self.views)
+        return (torch.arange(self.views) + 0.5) * (2 * math.pi / self.views)
 
     def rays(self, view: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
         """The angle and offset of the same rays in parallel-beam terms."""
@@ -52,41 +56,49 @@ class Fan:
             1.1 + (middle / self.source) ** 2
         )
 
-    def reconstruct(self, sinogram: Tensor, box: tuple[slice, slice]) -> np.ndarray:
-        """Filtered back-projection of (views, bins) inside a box of the slice."""
+    def reconstruct(self, sinogram: Tensor) -> np.ndarray:
+        """Filtered back-projection of (views, bins).
+
+        Turned or mirrored pixels fall on the same place in turned or mirrored views, so an eighth of the views serves.
+        """
         weighted = sinogram * (self.source / torch.sqrt(self.source**2 + self.positions**2))
-        filtered = ramp_filter(weighted).contiguous().numpy() / np.float32(self.pitch * self.views)
-        line = np.arange(self.size, dtype=np.float32) - np.float32((self.size - 1) / 2)
-        image = np.zeros((self.size, self.size), np.float32)
-        first = float(self.positions[0]) / self.pitch
-        image[box] = _backproject(
-            filtered, self.turns.numpy(), line[box[0]], line[box[1]], self.source, self.pitch, first
-        )
-        return image
+        filtered = ramp_filter(weighted) / (self.pitch * self.views)
+        # At half the pitch, even a shifted detector is its own mirror image.
+        bins = 2 * len(self.positions) - 1
+        fine = functional.interpolate(filtered[None], bins, mode="linear", align_corners=True)[0]
+        fine = fine[:, : bins - round(4 * self.shift)]
+        sides = torch.stack([fine, fine.flip(0, 1)]).unflatten(1, (4, -1))[:, :, : self.views // SYMMETRIES]
+        table = sides.flatten(0, 1).permute(1, 2, 0).contiguous().numpy()
+        sums = np.zeros((self.size, self.size, LANES), np.float32)
+        _backproject(sums, table, self.turns.numpy(), self.source, self.pitch / 2)
+        parts = (sums[..., :SYMMETRIES] + sums[..., SYMMETRIES:]).transpose(2, 0, 1)
+        own, mirrored = (sum(np.rot90(part, -turn) for turn, part in enumerate(side)) for side in np.split(parts, 2))
+        return own + np.fliplr(mirrored)
 
 
 @kernel
-def _backproject(
-    sinogram: np.ndarray, turns: np.ndarray, ys: np.ndarray, xs: np.ndarray, source: float, pitch: float, first: float
-) -> np.ndarray:
-    image = np.zeros((len(ys), len(xs)), np.float32)
-    bins, lefts, rights = np.empty(len(xs), np.uint32), np.empty(len(xs), np.float32), np.empty(len(xs), np.float32)
-    distance, per_bin, origin = np.float32(source), np.float32(1 / pitch), np.float32(first)
-    for view in range(len(turns)):
-        cos, sin, line = np.cos(turns[view]), np.sin(turns[view]), sinogram[view]
-        for row in range(len(ys)):
-            # The arithmetic has a loop of its own, which vectorises; the look-ups do not.
-            for column in range(len(xs)):
-                gain = distance / (distance + ys[row] * cos - xs[column] * sin)
-                position = (xs[column] * cos + ys[row] * sin) * gain * per_bin - origin
-                whole = np.int32(position)
-                bins[column] = whole
-                rights[column] = (position - np.float32(whole)) * gain * gain
-                lefts[column] = gain * gain - rights[column]
-            for column in range(len(xs)):
-                at = bins[column]
-                image[row, column] += lefts[column] * line[at] + rights[column] * line[at + np.uint32(1)]
-    return image
+def _backproject(sums: np.ndarray, table: np.ndarray, turns: np.ndarray, source: float, pitch: float) -> None:
+    """The table is (views, bins, symmetries), so one vector holds the bins to the left and right of a pixel."""
+    size = len(sums)
+    line = np.arange(size).astype(np.float32) - np.float32((size - 1) / 2)
+    bins, lefts, rights = np.empty(size, np.uint32), np.empty(size, np.float32), np.empty(size, np.float32)
+    distance, per_bin, middle = np.float32(source), np.float32(1 / pitch), np.float32((table.shape[1] - 1) / 2)
+    for top in range(0, size, _BAND):
+        for view in range(len(table)):
+            cos, sin = np.cos(turns[view]), np.sin(turns[view])
+            for row in range(top, min(top + _BAND, size)):
+                # The arithmetic has a loop of its own, which vectorises; the look-ups do not.
+                for column in range(size):
+                    gain = distance / (distance + line[row] * cos - line[column] * sin)
+                    position = (line[column] * cos + line[row] * sin) * gain * per_bin + middle
+                    whole = np.int32(position)
+                    bins[column] = whole
+                    rights[column] = (position - np.float32(whole)) * gain * gain
+                    lefts[column] = gain * gain - rights[column]
+                for column in range(size):
+                    shares = lower_halves(spread(lefts, (column,)), spread(rights, (column,)))
+                    added = load(table, (view, bins[column], 0)) * shares
+                    store(sums, (row, column, 0), load(sums, (row, column, 0)) + added)
 
 
 class Paths:

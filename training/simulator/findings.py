@@ -10,7 +10,7 @@ from training.simulator.anatomy import Anatomy, paint
 from training.simulator.chance import Chance
 from training.simulator.scenes import Implant
 
-_KINDS = {"gas": 2.5, "calcification": 2.5, "fracture": 1.5, "gap": 0.6, "lesion": 5}
+_KINDS = {"gas": 2, "calcification": 2.5, "fracture": 1, "gap": 0.4, "lesion": 9}
 
 
 def add_findings(anatomy: Anatomy, metal: np.ndarray, chance: Chance) -> None:
@@ -20,9 +20,9 @@ def add_findings(anatomy: Anatomy, metal: np.ndarray, chance: Chance) -> None:
     near = np.flatnonzero(body & (distance > 1) & (distance < 10))
     if not len(near):
         return
-    anywhere = np.flatnonzero(body & (distance < chance.scale(20, 200)))
+    anywhere = np.flatnonzero(body & (distance < chance.scale(15, 150)))
     share, values, faint = np.zeros((3, *metal.shape), np.float32)
-    for _ in range(chance.integers(2, 12)):
+    for _ in range(int(chance.scale(3, 36))):
         kind = chance.pick(_KINDS)
         row, column = np.unravel_index(chance.choice(anywhere if kind == "lesion" else near), metal.shape)
         if kind == "fracture":

@@ -27,6 +27,8 @@ def rough_mask(corrupted: np.ndarray, outline: np.ndarray, chance: Chance) -> np
     mask = np.where(thin_parts(true), outline, ndimage.gaussian_filter(outline, 0.6)) >= level
     if chance.happens(0.25):
         mask &= ~(thin_parts(true) & (corrupted < chance.uniform(1200, 2600)))
-    if chance.happens(0.2):
+    if chance.happens(0.06):
+        mask &= drift < drift.std()
+    if chance.happens(0.25):
         mask = ndimage.binary_dilation(mask, iterations=int(chance.integers(1, 4)), mask=corrupted >= 2900)
     return mask

@@ -6,7 +6,6 @@ anatomy and its noise as a real scanner made them.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,11 +14,10 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from ctmar.volume.field import Box
 from training.simulator import spectra
 from training.simulator.anatomy import Anatomy
 from training.simulator.chance import Chance
-from training.simulator.fan import Fan, Paths
+from training.simulator.fan import SYMMETRIES, Fan, Paths
 from training.simulator.sections import Section
 from training.simulator.settings import Settings
 
@@ -46,7 +44,7 @@ class Beam:
         return torch.from_numpy(np.interp(-signal.log().numpy(), losses.numpy(), depths.numpy())).float()
 
 
-def metal_effect(anatomy: Anatomy, sections: list[Section], box: Box, settings: Settings, chance: Chance) -> np.ndarray:
+def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, chance: Chance) -> np.ndarray:
     """The implants and their artifacts, in HU to add to the slice."""
     tricks = chance.happens(settings.scanner_tricks)
     # A scanner's detector does not get finer when its field of view is zoomed in.
@@ -75,24 +73,26 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], box: Box, settings: 
         share = through / without
         through = without * torch.lerp(share, (share.roll(1) + share.roll(-1)) / 2, chance.uniform(0.02, 0.2))
 
-    scatter = chance.scale(*settings.scatter) * without
+    descattered = tricks and chance.happens(0.38)
+    scatter = chance.scale(*settings.scatter) * (chance.scale(0.005, 0.5) if descattered else 1) * without
     ideal = beam.as_water((through + scatter) / (1 + scatter / without))
     measured = beam.as_water(
         _detect(through + scatter, without + scatter, view, index, settings, tricks, chance) / (1 + scatter / without)
     )
     baseline = beam.as_water(without)
-    if tricks and chance.happens(0.15):
+    if descattered and chance.happens(0.65):
+        # Too much scatter is subtracted from the faintest rays, which turns their band bright.
+        faint = float(baseline.median()) + chance.uniform(60, 220)
+        knee = max(float(np.quantile(ideal.numpy(), 1 - chance.scale(0.01, 0.5))), faint)
+        measured = measured + (chance.scale(0.4, 8) * (measured - knee)).clamp(0, chance.scale(80, 700))
+    elif tricks and chance.happens(0.17):
         # The scanner's own hardening correction, which assumes some other material.
         slope = torch.tensor([spectra.at_reference(name) / spectra.at_reference("water") - 1 for name in rays.metals])
         shortfall = lengths.mean(1) @ slope - (ideal - baseline)
         measured = measured + chance.uniform(0, 0.7) * shortfall.clamp(0, 600)
-    elif tricks and chance.happens(0.15):
-        # Too much scatter is subtracted from the faintest rays, which turns their band bright.
-        knee = float(ideal.quantile(chance.uniform(0.6, 0.97)))
-        measured = measured + chance.scale(0.5, 3) * (measured - knee).clamp(0, 100)
     sinogram = torch.zeros(fan.views, len(fan.positions))
     sinogram[view, index] = (measured - baseline) * (1000 / mm)
-    effect = fan.reconstruct(sinogram, box)
+    effect = fan.reconstruct(sinogram)
     return _apply_kernel(effect, coarse, chance) if tricks else effect
 
 
@@ -103,10 +103,9 @@ def _draw_fan(
     reach = max(float(np.hypot(*section.implant.centre)) + section.radius for section in sections) / anatomy.pixel_mm
     return Fan(
         size,
-        round(chance.uniform(*settings.views) * (size / 512) ** 0.5),
+        SYMMETRIES * round(chance.uniform(*settings.views) * (size / 512) ** 0.5 / SYMMETRIES),
         max(size * chance.scale(*settings.source_distance), 1.5 * reach),
         chance.scale(*settings.bin_pixels) * coarse,
-        chance.uniform(0, 2 * math.pi),
         0.25 * chance.happens(0.6) * tricks,
         reach,
     )
@@ -133,7 +132,8 @@ def _cross(fan: Fan, sections: list[Section], pixel_mm: float, tricks: bool, cha
     spread = ((torch.arange(SUBRAYS) + 0.5) / SUBRAYS - 0.5) * fan.pitch * aperture
     angle, offset = fan.rays(view[:, None], fan.positions[index, None] + spread)
     if tricks and chance.happens(0.12):
-        offset = offset + chance.uniform(0, 0.8) * torch.sin(chance.uniform(0.3, 2) * fan.turns[view, None])
+        phase = chance.uniform(0.3, 2) * fan.turns[view, None] + chance.uniform(0, 7)
+        offset = offset + chance.uniform(0, 0.8) * torch.sin(phase)
 
     metals = sorted({section.implant.material for section in sections})
     lengths = torch.zeros(len(view), SUBRAYS, len(metals))
@@ -161,7 +161,7 @@ def _detect(
 ) -> Tensor:
     """Add the noise that the metal brings; the clean slice already has the rest."""
     # No one scans with so few photons that the body alone starves the detector.
-    photons = max(chance.scale(*settings.photons), 150 / float(without.quantile(0.02)))
+    photons = max(chance.scale(*settings.photons), 150 / float(np.quantile(without.numpy(), 0.02)))
     counts, electronic = signal * photons, chance.scale(*settings.electronic_noise)
     variance = (counts + electronic**2) * (1 - signal / without).clamp_min(0)
     noise = torch.from_numpy(chance.standard_normal(len(counts), np.float32))

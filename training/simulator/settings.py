@@ -28,8 +28,8 @@ class Settings:
             "hip": 12,
             "knee": 2,
             "plate": 4,
-            "pins": 9,
-            "dental": 15,
+            "pins": 11,
+            "dental": 17,
             "blobs": 11,
             "clips": 6,
             "wires": 5,
@@ -44,7 +44,7 @@ class Settings:
     )
     """The last four hold no metal, but something as bright."""
     second_scene: float = 0.15
-    findings: float = 0.65
+    findings: float = 0.75
     """Gas, calcifications, fractures, gaps and faint lesions beside the implants."""
     metals: dict[str, float] | None = None
     """Replaces each scene's own choice of metals."""
@@ -67,7 +67,7 @@ class Settings:
     bin_pixels: Range = (0.65, 1.6)
     """Detector pitch at the centre of rotation."""
     scanner_tricks: float = 1.0
-    """A bowtie, crosstalk, smoothed and over-corrected rays, hardening correction, varied kernels and motion."""
+    """A bowtie, crosstalk, smoothed rays, corrections of scatter and hardening, varied kernels and motion."""
     idealised: float = 0.14
     """Titanium in a noiseless, sharp scanner without scatter, as in the usual simulation (Zhang and Yu 2018)."""
     cone_beam: float = 0.06

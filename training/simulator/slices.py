@@ -118,7 +118,7 @@ def _scan(
     clean = np.where(anatomy.field, anatomy.hu, -1000).astype(np.float32)
     footprint = sum(outlines, np.zeros_like(clean)) >= 0.5
     box = find_box(clean, footprint)
-    effect = metal_effect(anatomy, sections, box, settings, chance) if sections else np.zeros_like(clean)
+    effect = metal_effect(anatomy, sections, settings, chance) if sections else np.zeros_like(clean)
     if chance.happens(settings.faint):
         effect *= np.where(footprint, 1, max(0.0, chance.uniform(-0.3, 0.4))).astype(np.float32)
         if chance.happens(0.4) and all(section.implant.is_metal for section in sections):

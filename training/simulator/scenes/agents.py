@@ -19,8 +19,12 @@ def _uneven(shape: Shape, peak: float, chance: Chance) -> Shape:
     waves = chance.normal(0, 1 / chance.scale(2, 9), (4, 2)).astype(np.float32)
     phases, depth = chance.uniform(0, 7, 4).astype(np.float32), chance.uniform(0.05, 0.28)
     softness, fading = chance.uniform(0.05, 0.45), chance.uniform(0, 1.1) / shape.radius
+    rates, pinch = 1 / chance.uniform(1.5, 9, 2).astype(np.float32), chance.uniform(0, 0.45)
 
     def inside(u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        # Valves and neighbours pinch a vessel, each wall in its own way.
+        side = np.sign(v)
+        v = v * (1 + pinch * (1 + np.sin(rates[0] * u + side * phases[0]) * np.sin(rates[1] * u + side * phases[1])))
         mixing = sum(np.sin(along * u + across * v + phase) for (along, across), phase in zip(waves, phases))
         # A round vessel is thinner, through the slice, towards its wall.
         layers = sum(shape.inside(u, v * scale) * np.float32(1 / 3) for scale in (1, 1 + softness, 1 + 3 * softness))
@@ -35,7 +39,7 @@ def iodine(anatomy: Anatomy, chance: Chance) -> list[Implant]:
     centre = spot(anatomy, (np.abs(anatomy.hu) < 150).astype(np.float32), chance)
     implants = []
     for number in range(chance.pick({1: 1, 2: 1, 4: 1, 6: 0.5})):
-        radius = chance.scale(2.5, 8) if number == 0 else chance.scale(0.8, 6)
+        radius = chance.scale(2.5, 10) if number == 0 else chance.scale(0.8, 6)
         vein = shapes.blob(radius, chance)
         if chance.happens(0.6):
             length = chance.uniform(15, 80)

@@ -40,7 +40,7 @@ def spine(anatomy: Anatomy, chance: Chance) -> list[Implant]:
                 implants.append(Implant(disc(chance.uniform(2, 3.2)), head - direction(angle) * 4, angle, rod_metal))
             implants.append(Implant(shape, head + direction(angle) * (length / 2 + 4 * size), angle, metal))
         elif part == "heads":
-            implants.append(Implant(shapes.tulip(chance.uniform(4.5, 8) * size, chance), head, angle, metal))
+            implants += _head_on_rod(head, angle, chance.uniform(4.5, 8) * size, metal, rod_metal, chance)
         else:
             radius = chance.uniform(1.7, 3.5)
             implants.append(Implant(oval(radius * chance.uniform(1, 1.4), radius), head, angle, rod_metal))
@@ -53,6 +53,22 @@ def spine(anatomy: Anatomy, chance: Chance) -> list[Implant]:
         cage = shapes.perforated(cage, chance) if chance.happens(0.4) else cage
         implants.append(Implant(cage, vertebra - np.array([10, 0]), chance.uniform(0, np.pi), "titanium"))
     return implants
+
+
+def _head_on_rod(
+    centre: np.ndarray, angle: float, size: float, metal: str, rod_metal: str, chance: Chance
+) -> list[Implant]:
+    """Parts that nearly touch and differ in brightness: a screw's head, the rod through it, and a hook's blade."""
+    head, parts = shapes.tulip(size, chance), []
+    if chance.happens(0.5):
+        radius, back = size * chance.uniform(0.35, 0.55), size * chance.uniform(-0.4, 0.1)
+        head = head - disc(radius + chance.uniform(0, 0.5)).moved(back)
+        parts.append(Implant(disc(radius).moved(back), centre, angle, rod_metal))
+    if chance.happens(0.3):
+        length = size * chance.uniform(0.5, 1.3)
+        blade = oval(length, size * chance.uniform(0.4, 1), 4).moved(size + 0.9 * length)
+        parts.append(Implant(blade - head, centre, angle, metal))
+    return [Implant(head, centre, angle, metal), *parts]
 
 
 def hip(anatomy: Anatomy, chance: Chance) -> list[Implant]:
@@ -137,6 +153,11 @@ def pins(anatomy: Anatomy, chance: Chance) -> list[Implant]:
             tip, angle = spot(anatomy, near_bone(anatomy), chance), chance.uniform(0, 2 * np.pi)
         if outwards and chance.happens(0.6):
             angle = float(np.arctan2(*-tip)) + chance.normal(0, 0.3)
+        if number == 0 and chance.happens(0.3):
+            marrow = chance.uniform(3, 10)
+            _grow_cortex(
+                anatomy, tip - direction(angle) * marrow, angle, marrow, marrow * chance.uniform(0.7, 1), chance
+            )
         length = chance.uniform(30, 130)
         shape = shapes.screw(length, width, chance) if chance.happens(0.4) else shapes.bar(length, width)
         material = metal if chance.happens(0.75) else chance.pick(ORTHOPAEDIC)
