@@ -160,6 +160,13 @@ def test_a_bad_setting_is_named_before_any_case_is_read(tmp_path, change, named)
         train(read_recipe("fbpconvnet", [change]), tmp_path, tmp_path, tmp_path, "cpu")
 
 
+def test_a_phase_changes_only_the_optimiser_settings_that_it_names():
+    changes = ["optimiser.decay=0.5", "then=[{optimiser={rate=1e-5}}, {steps=7}]"]
+    first, second, third = (phase.optimiser for phase in read_recipe("unet", changes).phases())
+    assert (second.rate, second.decay) == (1e-5, 0.5)
+    assert third == first != second
+
+
 def test_a_base_is_found_beside_its_recipe_and_may_not_loop(tmp_path):
     (tmp_path / "a.toml").write_text('base = "b.toml"\nbatch = 3')
     (tmp_path / "b.toml").write_text('base = "proct"\nbatch = 5\ncrop = 64')

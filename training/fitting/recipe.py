@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 import sys
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,12 +106,13 @@ class Recipe:
             raise ValueError("its loss has no term")
 
     def phases(self) -> list[Recipe]:
-        for key in {key for changes in self.then for key in changes} & {"model", "loss", "optimiser", "then"}:
+        for key in {key for changes in self.then for key in changes} & {"model", "loss", "then"}:
             raise ValueError(f"a later phase cannot change {key}")
-        return [
-            replace(self, then=[], **{"seed": self.seed + index, **changes})
-            for index, changes in enumerate([{}, *self.then])
-        ]
+        phases = []
+        for index, changes in enumerate([{}, *self.then]):
+            optimiser = _optimiser_from(asdict(self.optimiser) | changes.get("optimiser", {}))
+            phases.append(replace(self, then=[], **{"seed": self.seed + index, **changes, "optimiser": optimiser}))
+        return phases
 
 
 def read_recipe(name: str, overrides: list[str] | None = None) -> Recipe:
@@ -143,16 +144,20 @@ def recipe_from(table: dict[str, Any]) -> Recipe:
         )
     if model.get("scaling", "guided") not in ("remended", "halved"):
         loss.pop("uncertainty", None)
-    optimiser = Optimiser(**table.get("optimiser", {}))
-    first, second = optimiser.betas  # TOML and JSON give a list.
     parts: dict[str, Any] = {
         "model": ModelSpec(**model),
         "loss": loss,
-        "optimiser": replace(optimiser, betas=(first, second)),
+        "optimiser": _optimiser_from(table.get("optimiser", {})),
     }
     recipe = Recipe(**table | parts)
     recipe.phases()
     return recipe
+
+
+def _optimiser_from(table: dict[str, Any]) -> Optimiser:
+    optimiser = Optimiser(**table)
+    first, second = optimiser.betas  # TOML and JSON give a list.
+    return replace(optimiser, betas=(first, second))
 
 
 def _locate(name: str, beside: Path, but: tuple[Path, ...] = ()) -> Path:
