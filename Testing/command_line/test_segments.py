@@ -14,6 +14,8 @@ import ctmar
 from commands import correct, refused, voxels
 from ctmar.files import job, read_scan
 from ctmar.files.stl import save_models
+from ctmar.networks import weights
+from ctmar.networks.model import Model, ModelSpec
 from dicom_samples import NAME, enhanced, make_series, save
 from meshes import measure, triangles_in
 
@@ -177,3 +179,9 @@ def test_what_cannot_be_done_is_refused(cause, options, capfd):
     for name in ("bone.stl", "empty.json"):
         Path("old", name).write_text("{}")
     refused(capfd, cause, "scan.nrrd", "out.nii", *options, *FOUND)
+
+
+def test_weights_without_an_uncertainty_are_refused_before_any_work(capfd, monkeypatch):
+    weights.save(Model(ModelSpec("unet", "guided", {"widths": [8, 8], "depths": [1, 1]})), Path("old.safetensors"))
+    monkeypatch.delattr(job, "correct_region")
+    refused(capfd, "no uncertainty", "scan.nrrd", "out.nii", "--uncertainty", "u.nii", "--weights", "old.safetensors")

@@ -119,7 +119,7 @@ class Job:
         check_threshold(self.bone_threshold)
         if self.blend:
             check_blend(*self.blend)
-        if self.uncertainty and self.method in ("li", "nmar"):
+        if self.uncertainty and not self._gives_uncertainty():
             raise MarError(NO_UNCERTAINTY)
         if self.report and self.report.suffix.lower() not in (".html", ".htm"):
             raise MarError(f"The report is a web page, but {self.report} is not named as one. End its name in .html.")
@@ -143,8 +143,6 @@ class Job:
             name: getattr(self, name) for name in ("method", "weights", "device", "metal_threshold", "calibrate")
         }
         result = correct_region(scan, inside, metal=metal, progress=progress, **options)
-        if self.uncertainty and result.uncertainty is None:
-            raise MarError(NO_UNCERTAINTY)
         if self.blend:
             result = replace(result, corrected=result.blend(*self.blend))
         notes = [*result.notes, *[ONLY_THE_REGION] * (inside is not None)]
@@ -170,6 +168,13 @@ class Job:
             uncertain_cm3=uncertain,
             maker=f"ctmar {__version__} {result.weights or ''}".rstrip(),
         )
+
+    def _gives_uncertainty(self) -> bool:
+        if self.weights is None:
+            return self.method not in ("li", "nmar")
+        from ctmar.networks.weights import load
+
+        return load(self.weights).scaling.fills_trace
 
     def _read(self) -> Scan:
         if not self.dicom_files:
