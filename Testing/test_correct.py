@@ -62,8 +62,8 @@ def test_a_batch_that_overflows_half_precision_is_redone(phantom, monkeypatch):
     engine, scan = Engine("li", device="cpu"), (phantom.corrupted[1:2], phantom.metal[1:2])
     expected, predict = engine.correct(*scan).corrected, engine._predict
 
-    def overflowing(hu, trace, implant, precision):
-        return predict(hu * (np.inf if precision == torch.float16 else 1), trace, implant, precision)
+    def overflowing(hu, masks, precision):
+        return predict(hu * (np.inf if precision == torch.float16 else 1), masks, precision)
 
     engine.precision = torch.float16
     monkeypatch.setattr(engine, "_predict", overflowing)

@@ -18,12 +18,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether a device has instructions for bfloat16. Without them torch emulates it, which is slower than float32."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_capability(device)[0] >= 8
-    # Older versions of torch cannot tell.
-    checks = (getattr(torch.cpu, name, bool) for name in ("_is_avx512_bf16_supported", "_is_amx_tile_supported"))
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and any(check() for check in checks)
+    """Whether this is a GPU with instructions for bfloat16. torch's own answer counts emulation, which is slow."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def cuda_problem(name: str = "cuda") -> str | None:

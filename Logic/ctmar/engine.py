@@ -20,7 +20,7 @@ from ctmar.filters import artifact_size
 from ctmar.metal.trace import edge_share, trace_of
 from ctmar.names import network_title
 from ctmar.networks import weights as weight_files
-from ctmar.networks.inputs import as_slices, planes_for
+from ctmar.networks.inputs import Masks, in_range, planes_for
 from ctmar.networks.model import Model, Prediction
 from ctmar.planes.guidance import AIR_HU, li_change, nmar_change
 from ctmar.result import FULL_ATTENTION_HU, cast_like
@@ -138,9 +138,10 @@ class Engine:
         traces = np.stack([*map(trace_of, before, implants)]) if fills or outlined else implants
         planes = np.stack([before, fade, implants, traces], 1, dtype=np.float32)
         original, weight, implant, trace = torch.from_numpy(planes).to(self.device).split(1, 1)
+        slices, masks = in_range(original, weight == 0), Masks(trace > 0, implant > 0, traces)
 
         for precision in dict.fromkeys([self.precision, torch.float32]):  # Half precision can overflow.
-            after, size, doubt = self._predict(as_slices(before, padding, self.device), traces, implants, precision)
+            after, size, doubt = self._predict(slices, masks, precision)
             change = (torch.maximum(after, original.clamp_max(AIR_HU)) - original) * weight
             change = (
                 (change - edge_share(implant) * change.clamp_max(0)) * (1 - implant) if fills else change * (1 - trace)
@@ -161,11 +162,11 @@ class Engine:
             if target.uncertainty is not None:
                 target.uncertainty[index][box] = values[1]
 
-    def _predict(self, hu: Tensor, trace: np.ndarray, implant: np.ndarray, precision: torch.dtype) -> Prediction:
+    def _predict(self, hu: Tensor, masks: Masks, precision: torch.dtype) -> Prediction:
         """The corrected slices, and their attention and uncertainty where the method has them."""
         if self.model is None:
-            return Prediction(hu + CLASSICAL[self.method](hu, torch.from_numpy(trace).to(hu.device)[:, None]), None)
-        after, attention, second = self.model(planes_for(self.model, hu, trace, implant, precision), precision)
+            return Prediction(hu + CLASSICAL[self.method](hu, masks.trace), None)
+        after, attention, second = self.model(planes_for(self.model, hu, masks, precision), precision)
         return Prediction(
             after, attention if self.model.predicts_artifact else None, second if self.predicts_uncertainty else None
         )

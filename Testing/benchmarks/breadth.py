@@ -57,6 +57,10 @@ def with_discs(plane, places, radius):
     return plane
 
 
+def with_dense_bone(plane):
+    return np.where(plane > 100, 100 + (plane - 100.0) * 2600 / (plane.max() - 100), plane).astype(plane.dtype)
+
+
 def stack(plain, metal, count, with_metal):
     hu = np.repeat(plain[np.newaxis], count, axis=0)
     hu[(count - with_metal) // 2 :][:with_metal] = metal
@@ -88,7 +92,11 @@ def times(plain, metal, folder, method, device):
         "One slice": lambda: metal[np.newaxis],
         f"{FEW} slices": lambda: stack(plain, metal, FEW, FEW),
         "1,000 slices, little metal": lambda: stack(plain, metal, 1000, FEW),
+        "1,000 slices, dense bone in 20": lambda: stack(plain, with_dense_bone(plain), 1000, 20),
         "1024×1024": lambda: stack(*(ndimage.zoom(part, 2, order=1) for part in (plain, metal)), FEW, FEW),
+        "2048×2048": lambda: stack(*(ndimage.zoom(part, 4, order=1) for part in (plain, metal)), FEW, FEW),
+        "A thin lead": lambda: stack(plain, with_discs(plain, [(256, 230)], 1.5), FEW, FEW),
+        "Two hips": lambda: stack(plain, with_discs(plain, [(256, 150), (256, 360)], 20), FEW, FEW),
         "30 implants": lambda: stack(plain, with_discs(plain, grid, 4), FEW, FEW),
         "An implant 120 mm wide": lambda: stack(plain, with_discs(plain, [(256, 230)], 81), FEW, FEW),
         "300 slices, DICOM in and out": lambda: stack(plain, metal, 300, FEW),
@@ -97,10 +105,10 @@ def times(plain, metal, folder, method, device):
     print("| Input | Slices with metal | API, warm (s) | Command, from its start (s) |\n|---|---|---|---|")
     for index, (name, make) in enumerate(cases.items()):
         hu, suffix = make(), "" if "DICOM" in name else ".nii.gz"
-        api = seconds(partial(run, hu))
+        api, found = seconds(partial(run, hu)), ctmar.find_metal(hu, SPACING).any(axis=(1, 2)).sum()
         source = save(hu, folder / f"in{index}{suffix}")
         whole = seconds(partial(command, source, folder / f"out{index}{suffix}", *options))
-        print(f"| {name} | {min(len(hu), FEW)} | {api:.2f} | {whole:.1f} |", flush=True)
+        print(f"| {name} | {found} | {api:.2f} | {whole:.1f} |", flush=True)
 
     print("\n| `Result.blend(0.5, 0.3)`, 512×512×300 | Median of 5 (s) |\n|---|---|")
     before, after = run(plain), run(metal)

@@ -27,14 +27,6 @@ def test_emulated_bfloat16_does_not_count(capability, expected, monkeypatch):
     assert devices.has_bfloat16(torch.device("cuda:1")) == expected
 
 
-@pytest.mark.parametrize("native", [False, True])
-def test_a_cpu_needs_instructions_for_bfloat16(native, monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native, raising=False)
-    monkeypatch.delattr(torch.cpu, "_is_amx_tile_supported", raising=False)
-    assert devices.has_bfloat16(torch.device("cpu")) == native
-
-
 @pytest.mark.parametrize(
     ("installed", "headers", "passes", "back_end"),
     [

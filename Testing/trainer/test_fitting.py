@@ -182,3 +182,15 @@ def test_a_checkpoint_of_the_first_release_goes_on_with_its_own_recipe(tmp_path)
     state = torch.load(tmp_path / "checkpoint.pt")
     assert state["standing"]["step"] == int(state["optimisers"][0]["state"][0]["step"]) == 4
     assert weights.load(tmp_path / "last.safetensors").spec.scaling == "guided"
+
+
+def test_a_run_that_moves_to_another_device_takes_that_devices_optimiser_flags(cases, tmp_path):
+    recipe = read_recipe("unet", [*QUICK, *TINY_UNET, "steps=2", "validations=1"])
+    train(recipe, cases, cases, tmp_path, "cpu")
+    state = torch.load(tmp_path / "checkpoint.pt")
+    state["optimisers"][0]["param_groups"][0] |= {"capturable": True, "fused": True}  # As a GPU leaves them.
+    state["standing"] |= {"step": 1, "validations": 0}
+    torch.save(state, tmp_path / "checkpoint.pt")
+    train(recipe, cases, cases, tmp_path, "cpu")
+    adam = torch.load(tmp_path / "checkpoint.pt")["optimisers"][0]
+    assert (adam["param_groups"][0]["capturable"], int(adam["state"][0]["step"])) == (False, 3)

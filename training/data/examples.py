@@ -11,7 +11,7 @@ from torch import Tensor
 from ctmar.filters import artifact_size, shrink
 from ctmar.metal.proposals import PROPOSED_HU
 from ctmar.metal.trace import trace_of
-from ctmar.networks.inputs import as_slices, first_pass_planes, planes_for
+from ctmar.networks.inputs import Masks, as_slices, first_pass_planes, planes_for
 from ctmar.networks.model import Model
 from ctmar.planes import PLANE_COUNT, Planes, describe
 from ctmar.planes.guidance import grid_step
@@ -66,7 +66,7 @@ def _for_correction(pair: Pair, model: Model, device: torch.device) -> Batch | N
     attention = (artifact_size(hu - clean, _image(trace, device)) / FULL_ATTENTION_HU).clamp_max(1)
     weight = field * torch.where(clean > -950, 1.0, AIR_WEIGHT)
     if model.scaling.guidance != "halved":
-        stack = planes_for(model, hu, trace[None], np.ascontiguousarray(pair.metal)[None])
+        stack = planes_for(model, hu, Masks.of(trace[None], pair.metal[None], device))
         return Batch(stack, clean, attention, torch.zeros_like(hu), weight * _image(~hidden, device))
     # The first pass is projected whole, so it must give plausible tissue under the metal too.
     weight = weight * (1 - (1 - _UNDER_METAL_WEIGHT) * _image(hidden, device))

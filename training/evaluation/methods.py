@@ -13,7 +13,7 @@ from ctmar import METHODS
 from ctmar.engine import Engine
 from ctmar.errors import MarError
 from ctmar.metal.trace import trace_of
-from ctmar.networks.inputs import as_slices, planes_for
+from ctmar.networks.inputs import Masks, as_slices, planes_for
 from ctmar.networks.model import Model
 from training.data.datasets import Sample
 
@@ -38,7 +38,7 @@ def open_method(name: str, device: str, bare: bool) -> Method:
 
 def slice_planes(model: Model, hu: np.ndarray, metal: np.ndarray) -> torch.Tensor:
     slices = as_slices(hu[None], np.zeros_like(metal), next(model.parameters()).device)
-    return planes_for(model, slices, trace_of(hu, metal)[None], metal[None])
+    return planes_for(model, slices, Masks.of(trace_of(hu, metal)[None], metal[None], slices.device))
 
 
 @torch.inference_mode()

@@ -27,7 +27,7 @@ class Step:
         self.processes = team.size if team else 1
         self.forward = team.join(model) if team else model
         device = pool.pixels.device
-        self.precision = torch.bfloat16 if device.type == "cuda" and has_bfloat16(device) else torch.float32
+        self.precision = torch.bfloat16 if has_bfloat16(device) else torch.float32
         if recipe.precision != "auto":
             self.precision = getattr(torch, recipe.precision)
         self.rate = torch.zeros((), device=device)

@@ -41,14 +41,14 @@ class Planes(NamedTuple):
 def describe(hu: Tensor, metal: np.ndarray, guided: bool = True, graphs: bool = True) -> Tensor:
     """The stack for slices (B, 1, H, W) with metal (B, H, W). Planes that are not asked for are left blank."""
     mask = torch.from_numpy(metal).to(hu.device)[:, None]
-    changes = guides(hu, mask) if guided else Guides(*[torch.zeros_like(hu)] * len(Guides._fields))
-    return stack_planes(hu, changes, mask, mask.float(), metal if graphs else None)
+    return stack_planes(hu, guides(hu, mask) if guided else None, mask, mask.float(), metal if graphs else None)
 
 
 def stack_planes(
-    hu: Tensor, changes: Guides, trace: Tensor, implant: Tensor, graph_metal: np.ndarray | None = None
+    hu: Tensor, changes: Guides | None, trace: Tensor, implant: Tensor, graph_metal: np.ndarray | None = None
 ) -> Tensor:
     """`graph_metal` is the trace on the host, for networks that need its density graph."""
+    changes = changes or Guides(*[torch.zeros_like(hu)] * len(Guides._fields))
     density = torch.ones_like(hu)
     if graph_metal is not None:
         density = density_map(graph_metal, hu.device)[:, None]

@@ -60,8 +60,8 @@ class Trace:
 
         # Both ends of the detector are empty, so every run has a clean bin on each side, in its own view.
         starts, ends = ~self.inside[self.index - 1], ~self.inside[self.index + 1]
-        run = starts.cumsum(0) - 1
-        self.before, self.after = (self.index[starts] - 1)[run], (self.index[ends] + 1)[run]
+        self.before = (self.index * starts).cummax(0).values - 1
+        self.after = self.index.masked_fill(~ends, len(hit)).flip(0).cummin(0).values.flip(0) + 1
         self.fraction = (self.index - self.before) / (self.after - self.before)
 
     def project(self, *images: Tensor) -> Tensor:
