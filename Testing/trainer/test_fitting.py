@@ -21,7 +21,7 @@ from training.data.cases import read_case
 from training.data.examples import Batch, example_of
 from training.data.pool import CasePool
 from training.fitting import losses
-from training.fitting.optimisers import _orthogonalised
+from training.fitting.optimisers import Muon, _orthogonalised
 from training.fitting.recipe import read_recipe
 from training.fitting.trainer import Trainer, new_model, train
 from training_data import QUICK, TINY_UNET, streaked
@@ -194,3 +194,28 @@ def test_a_run_that_moves_to_another_device_takes_that_devices_optimiser_flags(c
     train(recipe, cases, cases, tmp_path, "cpu")
     adam = torch.load(tmp_path / "checkpoint.pt")["optimisers"][0]
     assert (adam["param_groups"][0]["capturable"], int(adam["state"][0]["step"])) == (False, 3)
+
+
+def test_muon_slows_only_the_wide_layers():
+    layers = [torch.nn.Parameter(torch.zeros(width, width)) for width in (4, 16)]
+    for layer in layers:
+        layer.grad = torch.eye(len(layer))
+    Muon(layers, torch.tensor(1.0), 0, narrow=4).step()
+    assert [layer.detach().square().mean().sqrt().item() for layer in layers] == pytest.approx([0.2, 0.2 / 8], rel=0.35)
+
+
+def test_reviving_opens_dead_units_and_keeps_the_output(cases, tmp_path):
+    recipe = read_recipe("unet", [*QUICK, *TINY_UNET, "revive=true"])
+    donor = Model(recipe.model)
+    with torch.no_grad():
+        for name, bias in donor.named_parameters():
+            if name.endswith("first.bias"):
+                bias.copy_(torch.tensor([-100.0] * 3 + [100.0] * 5))
+    weights.save(donor, tmp_path / "dead.safetensors")
+    donor = weights.load(tmp_path / "dead.safetensors")
+    trainer = Trainer(recipe, cases, cases, tmp_path, "cpu", tmp_path / "dead.safetensors")
+
+    opened, stack = [], Batch.of(trainer.validation[0].float()).stack
+    trainer.model.network.encoder[0][0].first.register_forward_hook(lambda *call: opened.append(call[2] > 0))
+    torch.testing.assert_close(trainer.model(stack).hu, donor(stack).hu, atol=0.5, rtol=1e-3)
+    assert opened[0].any(3).any(2).any(0).all()

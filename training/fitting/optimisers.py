@@ -18,7 +18,8 @@ class Muon(torch.optim.Optimizer):
     torch's own takes no convolutions and handles one matrix at a time; here those of one shape are a batch.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], rate: Tensor, weight_decay: float) -> None:
+    def __init__(self, parameters: list[nn.Parameter], rate: Tensor, weight_decay: float, narrow: int = 0) -> None:
+        self.narrow = narrow
         by_shape = defaultdict(list)
         for parameter in parameters:
             by_shape[parameter.shape].append(parameter)
@@ -34,7 +35,8 @@ class Muon(torch.optim.Optimizer):
                 state["momentum"] = torch.zeros_like(gradient)
             direction = _orthogonalised(gradient.lerp_(state["momentum"].lerp_(gradient, 0.05), 0.95))
             weights = torch.stack(parameters)
-            change = 0.2 * max(direction.shape[1:]) ** 0.5 * direction.reshape(weights.shape)
+            slowing = min(1.0, self.narrow / min(weights.shape[1:3])) ** 1.5 if self.narrow else 1.0
+            change = 0.2 * slowing * max(direction.shape[1:]) ** 0.5 * direction.reshape(weights.shape)
             weights -= group["lr"] * (change + group["weight_decay"] * weights)
             torch._foreach_copy_(parameters, list(weights))
 
@@ -69,4 +71,6 @@ def build_optimisers(model: Model, settings: Optimiser, rate: Tensor) -> list[to
     decay = 0.0 if matrices else settings.weight_decay
     on_gpu = rate.is_cuda
     adam = torch.optim.AdamW(others, rate, settings.betas, weight_decay=decay, fused=on_gpu, capturable=on_gpu)
-    return [adam, Muon(matrices, rate, settings.weight_decay)] if matrices else [adam]  # type: ignore[arg-type]
+    if not matrices:
+        return [adam]
+    return [adam, Muon(matrices, rate, settings.weight_decay, settings.narrow)]  # type: ignore[arg-type]

@@ -41,6 +41,9 @@ class Optimiser:
     half_period: int = 1000
     """For "cosine": the steps from the full rate to `least_rate`. It then rises again, and so on."""
     least_rate: float = 1e-8
+    narrow: int = 0
+    """Muon slows the layers that have more channels than this; 0 slows none. A U-Net's wide layers see few positions,
+    and at the full rate their updates are so noisy that training switches their ReLUs off for good."""
 
     def __post_init__(self) -> None:
         _check_types(self, "optimiser.")
@@ -78,6 +81,8 @@ class Recipe:
     """On CUDA: compile the network, and replay each step from a CUDA graph."""
     freeze_norms: bool = False
     """Keep batch norms at their running statistics, which small batches of uneven severity would disturb."""
+    revive: bool = False
+    """Before the first step, draw new weights for the U-Net's units whose ReLUs never open."""
     pool_gigabytes: float = 4.0
     intake: float = 4.0
     """Cases that enter the pool at each step. Each costs its guidance, which on a CPU is a tenth of a step or more."""

@@ -26,12 +26,14 @@ from training.data.examples import Batch
 from training.data.pool import CasePool
 from training.fitting import losses
 from training.fitting.recipe import Recipe, recipe_from
+from training.fitting.reviving import revive
 from training.fitting.step import Step
 from training.fitting.team import Team, team_mean
 
 CHECKPOINT_VERSION = 2
 CHECKPOINT_SECONDS = 120
 _LOG_STEPS = 20
+_REVIVING_CROPS = 48
 _FIRST_STEPS = 400  # Training starts once the pool holds as many cases as this many steps take in.
 
 
@@ -156,6 +158,8 @@ class Trainer:
             self._resume()
         else:
             self.pool.fill(_FIRST_STEPS * recipe.intake)
+            if recipe.revive:
+                self._revive()
         folder.mkdir(parents=True, exist_ok=True)
 
     @property
@@ -212,6 +216,13 @@ class Trainer:
         if not self.step.compiled:  # A resumed run then drops the same paths as an unbroken one.
             torch.manual_seed(int(random.integers(2**31)) + self.team.rank)
         return self.step(self.team.share(draws), recipe.optimiser.rate_at(self.done, step))
+
+    def _revive(self) -> None:
+        """Every process draws the same crops and the same new weights."""
+        torch.manual_seed(self.recipe.seed)
+        draws = self.pool.draw(np.random.default_rng(self.recipe.seed), _REVIVING_CROPS).to(self.device)
+        revive(self.judged, Batch.of(self.pool.crops(draws, self.recipe.crop)).stack)
+        self.model.load_state_dict(self.judged.state_dict())
 
     def _validation_crops(self, folder: Path) -> list[torch.Tensor]:
         pool = CasePool(folder, self.judged, min(1.0, self.recipe.pool_gigabytes), self.device)

@@ -1,5 +1,7 @@
 """A full turn of a fan beam with a flat detector. Lengths are in pixels of the slice."""
 
+# mypy: disable-error-code="call-arg,var-annotated"
+
 from __future__ import annotations
 
 import math

@@ -84,7 +84,7 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, 
         # Too much scatter is subtracted from the faintest rays, which turns their band bright.
         faint = float(baseline.median()) + chance.uniform(60, 220)
         knee = max(float(np.quantile(ideal.numpy(), 1 - chance.scale(0.01, 0.5))), faint)
-        measured = measured + (chance.scale(0.4, 8) * (measured - knee)).clamp(0, chance.scale(80, 700))
+        measured = measured + (chance.scale(0.4, 8) * (ideal - knee)).clamp(0, chance.scale(80, 700))
     elif tricks and chance.happens(0.17):
         # The scanner's own hardening correction, which assumes some other material.
         slope = torch.tensor([spectra.at_reference(name) / spectra.at_reference("water") - 1 for name in rays.metals])

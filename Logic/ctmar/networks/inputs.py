@@ -45,12 +45,12 @@ def as_slices(hu: np.ndarray, padding: np.ndarray, device: torch.device) -> Tens
 
 def planes_for(model: Model, hu: Tensor, masks: Masks, precision: torch.dtype = torch.float32) -> Tensor:
     """The stack that `model` takes for slices (B, 1, H, W)."""
-    trace, implant = masks.trace, masks.trace
+    trace, implant, changes = masks.trace, masks.trace, None
     if model.scaling.guidance == "remended":
         implant = masks.implant
         changes = remended_guides(hu, trace, implant, partial(_first_pass, precision))
-    else:
-        changes = guides(hu, trace) if model.scaling.guidance == "classical" else None
+    elif model.scaling.guidance == "classical":
+        changes = guides(hu, trace)
     return stack_planes(hu, changes, trace, implant.float(), masks.host_trace if model.uses_graphs else None)
 
 
