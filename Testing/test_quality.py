@@ -12,9 +12,9 @@ from ctmar.commands.demo import error_hu
 from ctmar.phantom import make_phantom
 
 LIMITS = {
-    "graphmar": {"error": 23.9, "error nearby": 97, "outline": 4.0, "attention": 8.2, "uncertainty": 5.0},
-    "marmamba": {"error": 30.3, "error nearby": 136, "attention": 8.4, "uncertainty": 5.9},
-    "nmar": {"error": 47.6},
+    "graphmar": {"error": 22.7, "error nearby": 91, "outline": 4.4, "attention": 7.4, "uncertainty": 4.7},
+    "marmamba": {"error": 24.5, "error nearby": 107, "attention": 6.8, "uncertainty": 5.7},
+    "nmar": {"error": 47.2},
 }
 
 

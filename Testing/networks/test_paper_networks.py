@@ -25,7 +25,7 @@ from training.fitting.trainer import train
 from training_data import QUICK, streaked
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.toml"))
-TRAINED_ELSEWHERE = {"graphmar", "marmamba", "outline", "outline-2", "first-pass"}
+TRAINED_ELSEWHERE = {"graphmar", "marmamba", "outline", "outline-shipped", "first-pass", "first-pass-shipped"}
 NARROW = {
     "unet": "{widths=[8,8,8],depths=[1,1,1]}",
     "fbpconvnet": "{width=4}",

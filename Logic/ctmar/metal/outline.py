@@ -21,7 +21,7 @@ _MOST_GROWTHS = 4
 _BORDER = 6
 _FOLLOW_MM = 10.0  # Slices further apart say nothing about each other.
 # Added to the logits of share and kind: a broken or missed implant misleads more than kept bloom or iodine does.
-_GENEROSITY = (0.5, 2.0)
+_GENEROSITY = (0.5, 1.0)
 
 
 class Sighting(NamedTuple):
