@@ -37,7 +37,7 @@ def open_method(name: str, device: str, bare: bool) -> Method:
 
 
 def slice_planes(model: Model, hu: np.ndarray, metal: np.ndarray) -> torch.Tensor:
-    slices = as_slices(hu[None], np.zeros_like(metal), next(model.parameters()).device)
+    slices = as_slices(hu[None], np.zeros_like(metal)[None], next(model.parameters()).device)
     return planes_for(model, slices, Masks.of(trace_of(hu, metal)[None], metal[None], slices.device))
 
 
