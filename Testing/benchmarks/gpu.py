@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -32,22 +33,28 @@ def rms(difference):
 
 
 def report(method, folder, hu, metal, repeats, profile):
-    """Print one row. Returns whether the GPU stays within 1 HU RMS of the CPU."""
+    """Print a row for each back end. Returns whether both stay within 1 HU RMS of the CPU."""
     path = None if method in CLASSICAL else folder / f"{method}.safetensors"
     expected = Engine(method, path, "cpu").correct(hu, metal).corrected
-    engine = Engine(method, path, "cuda")
+    errors = [measure(method, Engine(method, path, "cuda"), hu, metal, expected, repeats, profile)]
+    with mock.patch.object(gpu, "triton_problem", return_value="as in Slicer"):
+        errors.append(measure("  no Triton", Engine(method, path, "cuda"), hu, metal, expected, repeats, profile))
+    return max(errors) < 1
+
+
+def measure(label, engine, hu, metal, expected, repeats, profile):
     found = []
     first = seconds(lambda: found.append(engine.correct(hu, metal)[0]))
     error = rms((found[0] - expected)[expected > -500])
     many = np.tile(hu.astype(np.int16), (repeats, 1, 1)), np.tile(metal, (repeats, 1, 1))
     times = [seconds(lambda: engine.correct(*many)) / len(many[0]) for _ in range(3)]
-    print(f"{method:10}{error:14.3f}{first:14.1f}{1e3 * min(times):14.2f}", flush=True)
+    print(f"{label:12}{error:14.3f}{first:14.1f}{1e3 * min(times):14.2f}", flush=True)
     if profile:
         with torch.profiler.profile() as profiler:
             engine.correct(*many)
         for key in ("self_cuda_time_total", "self_cpu_time_total"):
             print(profiler.key_averages().table(key, 14, max_name_column_width=50))
-    return error < 1
+    return error
 
 
 def main():
@@ -65,7 +72,7 @@ def main():
     in_use = gpu.triton_passes(projection.check_triton, torch.device("cuda", 0))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {'in use' if in_use else 'not in use'}")
     print(f"{len(hu) * options.repeats} slices of 512×512, all with metal")
-    print(f"{'':10}{'HU from CPU':>14}{'first call, s':>14}{'ms per slice':>14}")
+    print(f"{'':12}{'HU from CPU':>14}{'first call, s':>14}{'ms per slice':>14}")
     passed = [
         report(method, options.weights, hu, metal, options.repeats, options.profile) for method in options.methods
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class CasePool:
         self.waiting: deque[str] = deque()
         self.seen: set[str] = set()
         self.useless: set[str] = set()
+        self.stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
     def fill(self, most: float = float("inf")) -> None:
         """Take in cases until there are `most`, or the folder or the ring is exhausted."""
@@ -71,9 +73,19 @@ class CasePool:
             taken += self._take(self.waiting.popleft())
         return taken
 
+    def _example(self, name: str) -> Tensor | None:
+        """Guidance waits for the GPU many times. On a stream of its own, it does not wait for the training step too."""
+        with torch.cuda.stream(self.stream) if self.stream else nullcontext():
+            case = example_of(read_case(self.folder / name), self.model, self.pixels.device)
+        if self.stream and case is not None:
+            training = torch.cuda.current_stream(case.device)
+            training.wait_stream(self.stream)
+            case.record_stream(training)
+        return case
+
     def _take(self, name: str) -> bool:
         try:
-            case = example_of(read_case(self.folder / name), self.model, self.pixels.device)
+            case = self._example(name)
         except FileNotFoundError:  # A running simulator keeps only its newest cases.
             return False
         if case is None:

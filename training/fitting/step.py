@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
@@ -17,6 +18,11 @@ from training.fitting.recipe import Recipe
 from training.fitting.team import Team
 
 _STEPS_BEFORE_CAPTURE = 3
+
+
+def _tuned_convolutions() -> AbstractContextManager:
+    """For the step alone: cases come in many sizes, and cuDNN would tune their guidance anew for each."""
+    return torch.backends.cudnn.flags(enabled=True, benchmark=True)
 
 
 class Step:
@@ -39,7 +45,6 @@ class Step:
         self.taken = 0
         if self.compiled:
             torch.cuda.set_device(device.index or 0)  # Streams and graphs are made on the current device.
-            torch.backends.cudnn.benchmark = True
             torch.backends.cuda.matmul.allow_tf32 = True
             getattr(model.network, "compile_regions", model.network.compile)()
             self.stream = torch.cuda.Stream()
@@ -65,13 +70,13 @@ class Step:
             return self._run()
         if self.taken <= _STEPS_BEFORE_CAPTURE:
             torch.cuda.synchronize()
-            with torch.cuda.stream(self.stream):
+            with torch.cuda.stream(self.stream), _tuned_convolutions():
                 loss = self._run()
             torch.cuda.synchronize()
             return loss
         if self.graph is None:
             self.graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self.graph, stream=self.stream):
+            with torch.cuda.graph(self.graph, stream=self.stream), _tuned_convolutions():
                 self.loss = self._run()
         self.graph.replay()
         return self.loss

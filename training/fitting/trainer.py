@@ -185,6 +185,8 @@ class Trainer:
                 warm = self.step.warm
                 loss = self._take_step()
                 standing.step += 1
+                if arriving := int(recipe.intake * standing.step) - int(recipe.intake * (standing.step - 1)):
+                    self.pool.refresh(arriving)
                 if standing.step % _LOG_STEPS == 0:
                     loss = team_mean(loss)
                     if not loss.isfinite():
@@ -192,7 +194,6 @@ class Trainer:
                     if log:
                         log.add_scalar("train/loss", float(loss), standing.step)
                         log.add_scalar("train/rate", float(self.step.rate), standing.step)
-                    self.pool.refresh(math.ceil(recipe.intake * _LOG_STEPS))
                 now = time.monotonic()
                 standing.seconds, clock = standing.seconds + (now - clock) * warm, now
                 if team.size > 1 and recipe.minutes:  # One clock for all, or their rates and last steps would differ.
