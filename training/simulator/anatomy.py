@@ -29,6 +29,7 @@ class Source:
     weight: float
     area_cm2: float
     bone_share: float
+    lung_share: float
 
 
 def read_sources(clean: Path | list[StoredScan]) -> list[Source]:
@@ -43,8 +44,8 @@ def read_sources(clean: Path | list[StoredScan]) -> list[Source]:
             body = np.count_nonzero(hu > -500)
             if body > 1000 and np.count_nonzero(hu >= METAL_HU) < 3:
                 tissue = np.where(find_padding(hu), -1000, hu).clip(-1024, 3071).astype(np.int16)
-                bone_share = np.count_nonzero(hu > 250) / body
-                sources.append(Source(tissue, pixel_mm, len(volume) ** -0.4, body * pixel_mm**2 / 100, bone_share))
+                shares = (np.count_nonzero(part) / body for part in (hu > 250, (hu > -920) & (hu < -650)))
+                sources.append(Source(tissue, pixel_mm, len(volume) ** -0.4, body * pixel_mm**2 / 100, *shares))
     if not sources:
         where = clean if isinstance(clean, Path) else "A part of the scans"
         raise MarError(f"{where} holds no metal-free CT slices. Give DICOM, NIfTI, NRRD or MetaImage volumes in HU.")
@@ -70,12 +71,16 @@ class Anatomy:
 
 
 def pick_source(sources: list[Source], scene: str, chance: Chance) -> Source:
-    """Favour bony slices, whole bodies for spines and hips, and heads for teeth."""
+    """Favour bony slices, whole bodies for spines and hips, heads for teeth, and chests for iodine."""
     weights = np.array([source.weight * min(0.03 + source.bone_share, 0.15) for source in sources])
     area = np.array([source.area_cm2 for source in sources])
     whole = np.array([min(source.hu.shape) >= 400 for source in sources])
     if scene in ("dental", "teeth"):
         weights *= np.where(whole & (area < 330), 12, 1)
+    elif scene in ("spine", "hip"):
+        weights *= np.where(whole, np.where(area < 330, 2.5, 6), 1)
+    elif scene == "iodine":
+        weights *= np.where(whole & np.array([source.lung_share > 0.12 for source in sources]), 12, 1)
     elif scene == "bare":
         weights *= np.array([source.bone_share for source in sources]) * np.where(whole, 2.5, 1)
     else:

@@ -73,18 +73,18 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, 
         share = through / without
         through = without * torch.lerp(share, (share.roll(1) + share.roll(-1)) / 2, chance.uniform(0.02, 0.2))
 
-    descattered = tricks and chance.happens(0.38)
+    descattered = tricks and chance.happens(0.42)
     scatter = chance.scale(*settings.scatter) * (chance.scale(0.005, 0.5) if descattered else 1) * without
     ideal = beam.as_water((through + scatter) / (1 + scatter / without))
     measured = beam.as_water(
         _detect(through + scatter, without + scatter, view, index, settings, tricks, chance) / (1 + scatter / without)
     )
     baseline = beam.as_water(without)
-    if descattered and chance.happens(0.65):
+    if descattered and chance.happens(0.7):
         # Too much scatter is subtracted from the faintest rays, which turns their band bright.
         faint = float(baseline.median()) + chance.uniform(60, 220)
-        knee = max(float(np.quantile(ideal.numpy(), 1 - chance.scale(0.01, 0.5))), faint)
-        measured = measured + (chance.scale(0.4, 8) * (ideal - knee)).clamp(0, chance.scale(80, 700))
+        knee = max(float(np.quantile(ideal.numpy(), 1 - chance.scale(0.01, 0.8))), faint)
+        measured = measured + (chance.scale(0.4, 8) * (ideal - knee)).clamp(0, chance.scale(80, 900))
     elif tricks and chance.happens(0.17):
         # The scanner's own hardening correction, which assumes some other material.
         slope = torch.tensor([spectra.at_reference(name) / spectra.at_reference("water") - 1 for name in rays.metals])

@@ -76,6 +76,17 @@ def screw(length: float, width: float, chance: Chance) -> Shape:
     return Shape(float(np.hypot(length, width) / 2), inside)
 
 
+def slanted(length: float, width: float, chance: Chance) -> Shape:
+    """A screw or pin that passes through the slice at a shallow angle, and so fades out towards both ends."""
+    pitch, depth, steepness = chance.uniform(1.5, 3), chance.uniform(0, 0.2), chance.scale(1, 6)
+
+    def inside(u: np.ndarray, v: np.ndarray) -> np.ndarray:
+        thread = 1 + depth * (1 + np.sign(v) * np.sin(2 * np.pi * u / pitch))
+        return np.clip(steepness * (1 - (2 * u / length) ** 2 - (2 * v * thread / width) ** 2), 0, 1)
+
+    return Shape(max(length, width) / 2, inside)
+
+
 def tulip(size: float, chance: Chance) -> Shape:
     """A pedicle screw's head, with or without the rod that fills its slot."""
     head = oval(size * chance.uniform(1, 1.3), size, chance.uniform(2, 5))
@@ -100,6 +111,12 @@ def wire(length: float, width: float, chance: Chance, taper: bool = False) -> Sh
         return (np.abs(u) <= length / 2) & (np.abs(v - swing * np.sin(rate * u + phase)) < half * np.hypot(1, slope))
 
     return Shape(float(np.hypot(length / 2, swing + width)), inside)
+
+
+def thinned(shape: Shape, chance: Chance) -> Shape:
+    """Filling less of the slice's thickness in some places than in others."""
+    rate, phase, least = chance.uniform(2, 5) / shape.radius, chance.uniform(0, 7), chance.uniform(0.35, 0.7)
+    return Shape(shape.radius, lambda u, v: shape.inside(u, v) * np.clip(0.6 + np.sin(rate * u + phase), least, 1))
 
 
 def perforated(shape: Shape, chance: Chance) -> Shape:

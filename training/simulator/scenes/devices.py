@@ -22,7 +22,7 @@ from training.simulator.shapes import disc, oval
 def blobs(anatomy: Anatomy, chance: Chance) -> list[Implant]:
     """Shapes of no particular kind, so that the networks do not rely on knowing the hardware."""
     weights = near_bone(anatomy) if chance.happens(0.6) else (anatomy.hu > -300).astype(np.float32)
-    metal, largest = chance.pick(ORTHOPAEDIC | {"titanium": 7.0, "amalgam": 0.5}), chance.scale(2.5, 17)
+    metal, largest = chance.pick(ORTHOPAEDIC | {"titanium": 7.0, "amalgam": 0.6, "gold": 0.4}), chance.scale(2.5, 17)
     implants: list[Implant] = []
     for _ in range(chance.pick({1: 3, 2: 4, 3: 2, 4: 1, 6: 0.7})):
         radius = largest * chance.scale(0.3 if chance.happens(0.5) else 0.9, 1)

@@ -24,7 +24,8 @@ def spine(anatomy: Anatomy, chance: Chance) -> list[Implant]:
     vertebra = spot(anatomy, near_bone(anatomy, 20) * near_midline, chance)
     metal, size = chance.pick(ORTHOPAEDIC), chance.uniform(0.65, 1.15)
     rod_metal = metal if chance.happens(0.6) else chance.pick(ORTHOPAEDIC)
-    level = chance.pick({"screws": 5, "rods": 3, "heads": 2})
+    level = chance.pick({"screws": 5, "rods": 3, "heads": 3.5})
+    tips = level != "screws" and chance.happens(0.4)
     half_gap, back = chance.uniform(10, 26) * size, chance.uniform(5, 35) * size
     implants = []
     for side in (-1, 1) if chance.happens(0.85) else (chance.choice([-1, 1]),):
@@ -44,6 +45,9 @@ def spine(anatomy: Anatomy, chance: Chance) -> list[Implant]:
         else:
             radius = chance.uniform(1.7, 3.5)
             implants.append(Implant(oval(radius * chance.uniform(1, 1.4), radius), head, angle, rod_metal))
+        if tips and part != "screws":
+            tip = shapes.slanted(chance.uniform(10, 40) * size, chance.uniform(3, 7.5) * size, chance)
+            implants.append(Implant(tip, head + direction(angle) * (tip.radius + chance.uniform(6, 40)), angle, metal))
     if chance.happens(0.12):
         link = oval(half_gap, chance.uniform(1.5, 3.5), 5)
         implants.append(Implant(link, vertebra + np.array([back, 0]), chance.normal(0, 0.08), metal))
@@ -64,10 +68,12 @@ def _head_on_rod(
         radius, back = size * chance.uniform(0.35, 0.55), size * chance.uniform(-0.4, 0.1)
         head = head - disc(radius + chance.uniform(0, 0.5)).moved(back)
         parts.append(Implant(disc(radius).moved(back), centre, angle, rod_metal))
-    if chance.happens(0.3):
+    if chance.happens(0.35):
         length = size * chance.uniform(0.5, 1.3)
-        blade = oval(length, size * chance.uniform(0.4, 1), 4).moved(size + 0.9 * length)
-        parts.append(Implant(blade - head, centre, angle, metal))
+        blade = oval(length, size * chance.uniform(0.4, 1), 4).moved(size + 0.9 * length) - head
+        # A hook is curved, so the slice may hold only a part of its thickness.
+        blade = shapes.thinned(blade, chance) if chance.happens(0.5) else blade
+        parts.append(Implant(blade, centre, angle, metal))
     return [Implant(head, centre, angle, metal), *parts]
 
 
@@ -160,6 +166,9 @@ def pins(anatomy: Anatomy, chance: Chance) -> list[Implant]:
             )
         length = chance.uniform(30, 130)
         shape = shapes.screw(length, width, chance) if chance.happens(0.4) else shapes.bar(length, width)
+        if chance.happens(0.12):
+            length = chance.uniform(12, 60)
+            shape = shapes.slanted(length, width, chance)
         material = metal if chance.happens(0.75) else chance.pick(ORTHOPAEDIC)
         implants.append(Implant(shape, tip - direction(angle) * length / 2, angle, material))
         if outwards and chance.happens(0.45):
