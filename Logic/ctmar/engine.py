@@ -84,7 +84,8 @@ class Engine:
         """Correct (slices, rows, columns). `outlined` says that the metal is the outline, not a user's mask."""
         uncertainty = np.zeros(hu.shape, np.float32) if self.predicts_uncertainty else None
         target = Correction(hu.copy(), np.zeros(hu.shape, np.float32), uncertainty)
-        slices = [(int(index), find_box(hu[index], metal[index])) for index in np.flatnonzero(metal.any(axis=(1, 2)))]
+        indices = np.flatnonzero(metal.any(axis=(1, 2))).tolist()
+        slices = [*side_by_side(lambda index: (index, find_box(hu[index], metal[index])), indices)]
 
         def work(batch: Batch) -> int:
             self._correct_batch(batch, hu, metal, outlined, target)
@@ -129,14 +130,19 @@ class Engine:
     def _correct_batch(
         self, batch: Batch, hu: np.ndarray, metal: np.ndarray, outlined: bool, target: Correction
     ) -> None:
-        before = np.stack([hu[index][box] for index, box in batch], dtype=np.float32, casting="unsafe")
-        implants = np.stack([metal[index][box] for index, box in batch])
-        padding = np.stack([find_padding(hu[index])[box] for index, box in batch])
-        fade = np.stack([feather(box, hu.shape[1:]) for _, box in batch]) * ~padding
+        planes = np.empty((len(batch), 4, *hu[batch[0][0]][batch[0][1]].shape), np.float32)
         # Weights that return nothing inside their mask were trained on masks that hold the bloom, as a user's may.
         fills = self.model is None or self.model.scaling.fills_trace
-        traces = np.stack([*map(trace_of, before, implants)]) if fills or outlined else implants
-        planes = np.stack([before, fade, implants, traces], 1, dtype=np.float32)
+
+        def gather(place: int) -> np.ndarray:
+            (index, box), (before, fade, implant, trace) = batch[place], planes[place]
+            before[:], implant[:] = hu[index][box], metal[index][box]
+            fade[:] = feather(box, hu.shape[1:]) * ~find_padding(hu[index])[box]
+            trace[:] = mask = trace_of(before, metal[index][box]) if fills or outlined else metal[index][box]
+            return mask
+
+        # A GPU is done with a slice sooner than one core can prepare it.
+        traces = np.stack([*side_by_side(gather, range(len(batch)))])
         original, weight, implant, trace = torch.from_numpy(planes).to(self.device).split(1, 1)
         slices, masks = in_range(original, weight == 0), Masks(trace > 0, implant > 0, traces)
 
@@ -154,13 +160,16 @@ class Engine:
                 break
         else:
             raise MarError("The network's output is not finite. Check the weights, or try the CPU.")
-        for (index, box), (difference, *values) in zip(batch, outputs):
-            np.copyto(
-                target.corrected[index][box], cast_like(hu[index][box] + difference, hu.dtype), where=difference != 0
-            )
+
+        def scatter(place: int) -> None:
+            (index, box), (difference, *values) = batch[place], outputs[place]
+            corrected = cast_like(hu[index][box] + difference, hu.dtype)
+            np.copyto(target.corrected[index][box], corrected, where=difference != 0)
             target.attention[index][box] = values[0]
             if target.uncertainty is not None:
                 target.uncertainty[index][box] = values[1]
+
+        list(side_by_side(scatter, range(len(batch))))
 
     def _predict(self, hu: Tensor, masks: Masks, precision: torch.dtype) -> Prediction:
         """The corrected slices, and their attention and uncertainty where the method has them."""
