@@ -52,7 +52,7 @@ $(VENV)/.installed-dev: pyproject.toml | $(VENV)/.torch
 
 $(OLDEST_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST_VENV)
-	$(OLDEST_PYTHON) -m pip install torch==2.2.2 numpy==1.26.4 --editable . hypothesis pytest scikit-image einops
+	$(OLDEST_PYTHON) -m pip install torch==2.2.2 numpy==1.26.4 --editable . hypothesis pytest SimpleITK einops
 	$(OLDEST_PYTHON) -m pip install --no-deps mambapy
 	$(OLDEST_PYTHON) -m pip uninstall --yes triton
 	touch $@
