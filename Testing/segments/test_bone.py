@@ -89,9 +89,10 @@ def test_a_plated_shaft_is_solid_and_a_loop_of_wire_is_not():
     assert bone[disc(7, 0, -18)].all() and not bone[X > 0].any()
 
 
-def test_a_sleeve_on_a_rod_is_not_bone_and_a_thin_bone_round_a_nail_is():
+@pytest.mark.parametrize("ring_hu", [900, 1350])
+def test_a_sleeve_on_a_rod_is_not_bone_and_a_thin_bone_round_a_nail_is(ring_hu):
     rod, nail = disc(3, 0, 20), disc(3, 0, -20)
-    hu = scan((disc(7, 0, 20) & (Z > 0) | disc(7, 0, -20), 900), (rod | nail, 3071))
+    hu = scan((disc(7, 0, 20) & (Z > 0) | disc(7, 0, -20), ring_hu), (rod | nail, 3071))
     bone = bone_of(hu, rod | nail)
     assert not bone[X > 0].any() and dice(bone, disc(7, 0, -20) & ~nail) > 0.93
 

@@ -9,7 +9,7 @@ from ctmar.segments.masks import blur, closed, grow
 from ctmar.volume.field import bounds
 
 _EDGE_MM = 0.8
-_SLEEVE_HU = (400.0, 1200.0)  # Plastic with barium in it. Teeth and compact bone are brighter.
+_SLEEVE_HU = (400.0, 1500.0)  # Plastic with barium in it. Teeth and compact bone are brighter.
 _SLEEVE_WALL_MM = (2.0, 7.0)
 _RAY_MM = np.arange(1.5, 10, 0.5)
 _THICKEST_ROD_MM2 = 100.0
