@@ -9,6 +9,7 @@ from hypothesis import given, settings, strategies
 from scipy import ndimage
 
 from ctmar import find_metal
+from ctmar.metal.gaps import with_gaps_closed
 from ctmar.metal.outline import Sighting
 from ctmar.metal.proposals import boxes_around, proposed_slices
 from ctmar.metal.trace import edge_share, trace_of
@@ -95,6 +96,25 @@ def test_a_doubted_wall_is_kept_but_not_bloom_a_streak_or_a_crest_elsewhere():
     hu[30, 5:30], share[30, 5:30] = 2400, 0.2
     added = (with_walls(share, hu) >= 0.5) & (share < 0.5)
     assert added[10, 17:30].all() and not added[11:, 17:].any() and not added[30].any() and not added[8:14, 5:7].any()
+
+
+def test_a_saturated_gap_in_a_pin_is_closed_but_not_a_true_gap_a_streak_or_a_spike():
+    share, saturated = np.zeros((40, 40), np.float32), np.ones((40, 40), bool)
+    for row, between in ((4, 0.3), (16, 0.3), (28, 0.04)):
+        share[row - 1 : row + 4, 2:38], share[row : row + 3, 2:38] = 0.12 * (between > 0.1), between
+        share[row : row + 3, 2:12] = share[row : row + 3, 22:30] = 0.6
+    saturated[12:24, 16] = False
+    expected = share >= 0.5
+    expected[4:7, 12:22] = True
+    np.testing.assert_array_equal(with_gaps_closed(share, saturated) >= 0.5, expected)
+
+
+def test_a_doubted_stretch_is_voted_out_at_an_implants_end_but_not_from_its_middle():
+    share, evidence = np.zeros((2, 9, 120), np.float32)
+    share[3:6], evidence[3:6] = 1, 1
+    evidence[:, 40:58] = evidence[:, 102:] = -1
+    ((_, _, kept),) = agreed({0: [Sighting((slice(0, 9), slice(0, 120)), share, evidence)]}, 1.0)
+    assert kept[4, :100].all() and not kept[:, 108:].any()
 
 
 def test_the_trace_takes_bloom_and_the_start_of_a_streak_but_not_bone():

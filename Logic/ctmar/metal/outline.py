@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from ctmar.filters import pad_to_multiple
+from ctmar.metal.gaps import with_gaps_closed
 from ctmar.metal.proposals import FAINT_HU, PROPOSED_HU, boxes_around
+from ctmar.metal.trace import SATURATED_SHARE
 from ctmar.metal.walls import with_walls
 from ctmar.networks.inputs import HU_RANGE, as_slices
 from ctmar.networks.scalings import outline_channels
@@ -19,6 +21,7 @@ from ctmar.volume.field import Box, find_padding
 _CPU = torch.device("cpu")  # So that every device corrects around the same outline.
 _MOST_GROWTHS = 4
 _BORDER = 6
+_SATURATED_HU = 2900  # What a 12-bit file would cut off.
 _FOLLOW_MM = 10.0  # Slices further apart say nothing about each other.
 # Added to the logits of share and kind: a broken or missed implant misleads more than kept bloom or iodine does.
 _GENEROSITY = (0.5, 1.0)
@@ -84,6 +87,7 @@ def _sighting(hu: np.ndarray, padding: np.ndarray, peak: float, box: Box) -> Sig
     share, kind = torch.sigmoid(
         network(channels)[0, :, :height, :width] + torch.tensor(_GENEROSITY).view(2, 1, 1)
     ).numpy()
-    share = with_walls(share, image[0, 0, :height, :width].numpy())
+    values = image[0, 0, :height, :width].numpy()
+    share = with_gaps_closed(with_walls(share, values), values >= min(_SATURATED_HU, SATURATED_SHARE * peak))
     # Half precision, since a cone-beam scan may be bright all over for hundreds of slices.
     return Sighting(box, share.astype(np.float16), (2 * kind - 1).astype(np.float16))

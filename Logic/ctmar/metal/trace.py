@@ -12,7 +12,7 @@ from ctmar.volume.field import bounds
 _REACH = 10  # Pixels. Further out, a network does better on a streak than interpolation does.
 _BLOOM_HU = (2500, 4000)
 _BLOOM_SHARE = 0.2  # Of the peak. Where metal is not cut off, bone and teeth may be this bright.
-_SATURATED_SHARE = 0.93
+SATURATED_SHARE = 0.93
 
 
 def edge_share(implant: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def trace_of(hu: np.ndarray, implant: np.ndarray) -> np.ndarray:
     """For one slice with an implant. It depends on nothing else, so a mask gives the same result whoever made it."""
     box = bounds(implant, _REACH)
     peak = float(hu[box].max())
-    level = min(float(np.clip(_BLOOM_SHARE * peak, *_BLOOM_HU)), max(_SATURATED_SHARE * peak, 1850))
+    level = min(float(np.clip(_BLOOM_SHARE * peak, *_BLOOM_HU)), max(SATURATED_SHARE * peak, 1850))
     trace = implant.copy()
     trace[box] = ndimage.binary_dilation(implant[box], iterations=_REACH, mask=hu[box] >= level)
     return trace

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import ndimage
 
+from ctmar.metal.gaps import joining
 from ctmar.metal.outline import Sighting
 from ctmar.volume.field import Box
 
@@ -38,9 +39,10 @@ def _elected(solid: np.ndarray, box: Box, nearby: list[Sighting]) -> np.ndarray:
     objects = ndimage.label(solid, _SQUARE)[0][solid] - 1
     whole = np.bincount(objects, votes) / np.bincount(objects, voters)
     # The local half lets a catheter part from the vein of contrast agent that it touches.
-    kept = np.zeros_like(solid)
-    kept[solid] = whole[objects] + votes / voters > 0
-    return kept
+    kept, mostly_metal = np.zeros_like(solid), np.zeros_like(solid)
+    kept[solid], mostly_metal[solid] = whole[objects] + votes / voters > 0, whole[objects] > 0
+    # It must not cut an implant in two, though.
+    return kept | joining(doubted, kept) if (doubted := mostly_metal & ~kept).any() else kept
 
 
 def _overlap(first: Box, second: Box) -> list[Box] | None:
