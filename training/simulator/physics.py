@@ -81,10 +81,7 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, 
     )
     baseline = beam.as_water(without)
     if descattered and chance.happens(0.7):
-        # Too much scatter is subtracted from the faintest rays, which turns their band bright.
-        faint = float(baseline.median()) + chance.uniform(60, 220)
-        knee = max(float(np.quantile(ideal.numpy(), 1 - chance.scale(0.01, 0.8))), faint)
-        measured = measured + (chance.scale(0.4, 8) * (ideal - knee)).clamp(0, chance.scale(80, 900))
+        measured = measured + _over_correction(beam.as_water(through), float(baseline.median()), chance)
     elif tricks and chance.happens(0.17):
         # The scanner's own hardening correction, which assumes some other material.
         slope = torch.tensor([spectra.at_reference(name) / spectra.at_reference("water") - 1 for name in rays.metals])
@@ -94,6 +91,14 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, 
     sinogram[view, index] = (measured - baseline) * (1000 / mm)
     effect = fan.reconstruct(sinogram)
     return _apply_kernel(effect, coarse, chance) if tricks else effect
+
+
+def _over_correction(depth: Tensor, body: float, chance: Chance) -> Tensor:
+    """Too much scatter is subtracted from the faintest rays, which turns their band bright. All is in mm of water."""
+    faintest = np.quantile(depth.numpy(), 1 - chance.scale(0.008, 0.6))
+    knee = float(np.clip(faintest, body + chance.uniform(60, 220), body + chance.uniform(280, 550)))
+    span = float(np.clip((float(depth.max()) - knee) * chance.uniform(0.15, 1), 25, chance.scale(80, 400)))
+    return chance.scale(120, 900) * ((depth - knee) / span).clamp(0, 1)
 
 
 def _draw_fan(
