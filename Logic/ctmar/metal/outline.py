@@ -21,7 +21,6 @@ from ctmar.volume.field import Box, find_padding
 _CPU = torch.device("cpu")  # So that every device corrects around the same outline.
 _MOST_GROWTHS = 4
 _BORDER = 6
-_SATURATED_HU = 2900  # What a 12-bit file would cut off.
 _FOLLOW_MM = 10.0  # Slices further apart say nothing about each other.
 # Added to the logits of share and kind: a broken or missed implant misleads more than kept bloom or iodine does.
 _GENEROSITY = (0.5, 1.0)
@@ -88,6 +87,6 @@ def _sighting(hu: np.ndarray, padding: np.ndarray, peak: float, box: Box) -> Sig
         network(channels)[0, :, :height, :width] + torch.tensor(_GENEROSITY).view(2, 1, 1)
     ).numpy()
     values = image[0, 0, :height, :width].numpy()
-    share = with_gaps_closed(with_walls(share, values), values >= min(_SATURATED_HU, SATURATED_SHARE * peak))
+    share = with_gaps_closed(with_walls(share, values), values >= SATURATED_SHARE * peak)
     # Half precision, since a cone-beam scan may be bright all over for hundreds of slices.
     return Sighting(box, share.astype(np.float16), (2 * kind - 1).astype(np.float16))
