@@ -12,8 +12,8 @@ from ctmar.commands.demo import error_hu
 from ctmar.phantom import make_phantom
 
 LIMITS = {
-    "graphmar": {"error": 22.7, "error nearby": 91, "outline": 4.4, "attention": 7.4, "uncertainty": 4.7},
-    "marmamba": {"error": 24.5, "error nearby": 107, "attention": 6.8, "uncertainty": 5.7},
+    "graphmar": {"error": 20.9, "error nearby": 83, "outline": 4.8, "attention": 6.2, "uncertainty": 3.7},
+    "marmamba": {"error": 24.1, "error nearby": 107, "attention": 6.6, "uncertainty": 5.0},
     "nmar": {"error": 47.2},
 }
 

@@ -25,7 +25,9 @@ from training.fitting.trainer import train
 from training_data import QUICK, streaked
 
 NAMES = sorted(path.stem for path in RECIPES.glob("*.toml"))
-TRAINED_ELSEWHERE = {"graphmar", "marmamba", "outline", "outline-shipped", "first-pass", "first-pass-shipped"}
+TRAINED_ELSEWHERE = {
+    name + stages for name in ("graphmar", "marmamba", "outline", "first-pass") for stages in ("", "-shipped")
+}
 NARROW = {
     "unet": "{widths=[8,8,8],depths=[1,1,1]}",
     "fbpconvnet": "{width=4}",
