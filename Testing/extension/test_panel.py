@@ -399,7 +399,8 @@ def test_first_use_asks_once_then_installs_and_runs(desktop, panel, monkeypatch)
 
 
 def test_progress_shows_while_the_window_stays_alive(panel, phantom):
-    choose(panel, "input", addVolumeFromArray(np.tile(phantom.corrupted, (10, 1, 1))))
+    in_ras = phantom.corrupted[:, ::-1, ::-1]
+    choose(panel, "input", addVolumeFromArray(np.tile(in_ras, (10, 1, 1))))
     panel.form.applyButton.click()
     deadline = time.monotonic() + 120
     while "left" not in panel.form.statusLabel.text:
