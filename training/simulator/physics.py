@@ -75,7 +75,6 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, 
 
     descattered = tricks and chance.happens(0.42)
     scatter = chance.scale(*settings.scatter) * (chance.scale(0.005, 0.5) if descattered else 1) * without
-    ideal = beam.as_water((through + scatter) / (1 + scatter / without))
     measured = beam.as_water(
         _detect(through + scatter, without + scatter, view, index, settings, tricks, chance) / (1 + scatter / without)
     )
@@ -84,6 +83,7 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, 
         measured = measured + _over_correction(beam.as_water(through), float(baseline.median()), chance)
     elif tricks and chance.happens(0.17):
         # The scanner's own hardening correction, which assumes some other material.
+        ideal = beam.as_water((through + scatter) / (1 + scatter / without))
         slope = torch.tensor([spectra.at_reference(name) / spectra.at_reference("water") - 1 for name in rays.metals])
         shortfall = lengths.mean(1) @ slope - (ideal - baseline)
         measured = measured + chance.uniform(0, 0.7) * shortfall.clamp(0, 600)
