@@ -57,6 +57,14 @@ def test_a_faint_vertebra_is_solid_and_its_canal_stays_open_through_a_streak():
     assert dice(bone, (body | arch) & ~canal) > 0.93 and euler_number(bone, 1) == 0
 
 
+def test_a_canal_stays_open_along_an_implant_that_makes_it_as_bright_as_the_marrow():
+    body, arch, canal, along = disc(17, -12), disc(13, 14), disc(8, 13), np.abs(Z) < 11
+    rod = disc(3, 13, 15) & along
+    hu = scan((arch, 600), (body, 350), (disc(15, -12), 120), (canal, 20), (canal & along, 120), (rod, 3071))
+    bone = bone_of(hu, rod)
+    assert bone[disc(14, -12)].all() and not bone[disc(4, 13)].any()
+
+
 @pytest.mark.parametrize("gap", [np.abs(X + 0.4) < 1.3, (Z > -1) & (Z < 3)])
 def test_a_joint_space_stays_open(gap):
     block = (np.abs(X) < 25) & (np.abs(Y) < 15)

@@ -10,7 +10,7 @@ from scipy import ndimage
 
 from ctmar.segments import BONE, BONE_HU, METAL, check_threshold
 from ctmar.segments.coats import find_sleeves, hide_metal
-from ctmar.segments.marrow import SPONGY_HU, between_marrow, fill_cavities, fill_marrow, fill_plated_shafts, find_canals
+from ctmar.segments.marrow import SPONGY_HU, between, fill_cavities, fill_marrow, fill_plated_shafts, find_canals
 from ctmar.segments.masks import binned, blur, blur_volume, closed, each_slice, grow, opened, repeated, shrink
 from ctmar.segments.parts import Touching, holes, keep_parts
 from ctmar.segments.tunnels import cut_threads, plug_tunnels
@@ -111,7 +111,7 @@ def _solid_bone(
     seeds = seeds & dense
 
     keep_parts(bone, seeds, _LEAST_CORTEX_MM3 * voxels_per_mm3)
-    canals = find_canals(bone, soft, voxel) & ~dense
+    canals = find_canals(bone, soft, smooth, metal, voxel) & ~dense
     bone |= closed(bone, _MARROW_REACH_MM / voxel) & spongy
     # A cleft beside spongy bone is the rim of the marrow. Between two plates of cortex it is a joint.
     rim = _CORTEX_MM / voxel * (0, 1, 1)
@@ -127,7 +127,8 @@ def _solid_bone(
             fill_plated_shafts(bone[slab][near], metal[slab][near], voxel[1:])
 
     each_slice(fill, len(bone), _SLAB_SLICES)
-    bone |= between_marrow(bone & unfilled, spongy & ~(dense | canals))
+    # Marrow carries on through slices whose cortex has too wide a gap.
+    bone |= between(bone & unfilled, spongy & ~(dense | canals))
     del spongy, unfilled
 
     bone = blur_volume(bone, _OUTLINE_BLUR_MM / voxel, above=_OUTLINE_SHARE) & (bone | ~clefts)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ctmar.segments.masks import closed, grow, opened
 from ctmar.segments.parts import Touching, Where, holes, parts_of
+from ctmar.volume.field import bounds
 
 SPONGY_HU = 70.0
 """Above muscle, nerve and fluid."""
@@ -17,6 +19,7 @@ _LARGEST_CAVITY_MM3, _LARGEST_AIR_CELL_MM3 = 200_000.0, 1000.0
 _SHAFT_WALL_MM, _SHAFT_RADIUS_MM = 12.0, 20.0
 _CANAL_MM = (6.0, 24.0)
 _LONGEST_PLUG_MM = 12.0
+_GLOW_MM, _GLOW_HU = 20.0, 170
 
 
 def fill_marrow(bone: np.ndarray, hu: np.ndarray, canal: np.ndarray, pixel: np.ndarray, bone_hu: float) -> None:
@@ -57,12 +60,12 @@ def fill_plated_shafts(bone: np.ndarray, implant: np.ndarray, pixel: np.ndarray)
         bone |= grow(marrow, np.add(radii, (0, 1, 1)))
 
 
-def between_marrow(marrow: np.ndarray, spongy: np.ndarray) -> np.ndarray:
-    """What runs unbroken from marrow below to marrow above, through slices whose cortex has too wide a gap."""
-    rising, falling = marrow.copy(), marrow.copy()
-    for index in range(1, len(marrow)):
-        rising[index] |= rising[index - 1] & spongy[index]
-        falling[-1 - index] |= falling[-index] & spongy[-1 - index]
+def between(ends: np.ndarray, through: np.ndarray, drift: ArrayLike = 0) -> np.ndarray:
+    """What runs unbroken from `ends` below to `ends` above, moving sideways by at most `drift` pixels a slice."""
+    rising, falling = ends.copy(), ends.copy()
+    for index in range(1, len(ends)):
+        rising[index] |= grow(rising[index - 1], drift) & through[index]
+        falling[-1 - index] |= grow(falling[-index], drift) & through[-1 - index]
     return rising & falling
 
 
@@ -93,13 +96,19 @@ def _ellipses(where: Where, number: np.ndarray, pixel: np.ndarray) -> tuple[np.n
     return count, y, x, np.sqrt(2 * np.abs(yy + xx + np.hypot(yy - xx, 2 * xy)))
 
 
-def find_canals(bone: np.ndarray, soft: np.ndarray, voxel: np.ndarray) -> np.ndarray:
+def find_canals(bone: np.ndarray, soft: np.ndarray, hu: np.ndarray, metal: np.ndarray, voxel: np.ndarray) -> np.ndarray:
     """Where a wide passage of soft tissue between bones carries on through slices in which it is not soft.
 
-    Faint streaks and slanting walls make a few slices of the spinal canal as bright as marrow.
+    Faint streaks and slanting walls make a few slices of the spinal canal as bright as marrow. The glow that remains
+    beside an implant does so for as long as the implant runs.
     """
     flat = np.array([0, 1, 1]) / voxel
-    passage = opened(soft & closed(bone, _CANAL_MM[1] / 2 * flat), _CANAL_MM[0] / 2 * flat)
+    enclosed, radii = closed(bone, _CANAL_MM[1] / 2 * flat), _CANAL_MM[0] / 2 * flat
+    passage = opened(soft & enclosed, radii)
+    if metal.any():
+        box = bounds(metal, _GLOW_MM / voxel)
+        glowing = (hu[box] < _GLOW_HU) & ~bone[box] & enclosed[box] & grow(metal[box], _GLOW_MM * flat)
+        passage[box] = between(passage[box], opened(glowing, radii), voxel[0] / voxel[1:])
     return closed(grow(passage, flat), (_LONGEST_PLUG_MM / 2 / voxel[0], 0, 0))
 
 
