@@ -12,8 +12,8 @@ from ctmar.commands.demo import error_hu
 from ctmar.phantom import make_phantom
 
 LIMITS = {
-    "graphmar": {"error": 20.9, "error nearby": 83, "outline": 4.8, "attention": 6.2, "uncertainty": 3.7},
-    "marmamba": {"error": 24.1, "error nearby": 107, "attention": 6.6, "uncertainty": 5.0},
+    "graphmar": {"error": 20.9, "nearby": 83, "outline": 4.8, "attention": 6.2, "uncertainty": 4.1, "understated": 9.4},
+    "marmamba": {"error": 24.1, "nearby": 107, "attention": 6.6, "uncertainty": 5.9, "understated": 2.7},
     "nmar": {"error": 47.2},
 }
 
@@ -32,12 +32,13 @@ def measure(phantom, result):
     error, artifact = result.corrected - clean, phantom.corrupted - clean
     figures = {
         "error": error_hu(phantom, result.corrected),
-        "error nearby": np.sqrt(np.mean(error[tissue & (distance < 8)] ** 2)),
+        "nearby": np.sqrt(np.mean(error[tissue & (distance < 8)] ** 2)),
         "outline": 100 * (result.metal ^ phantom.metal).sum() / (result.metal.sum() + phantom.metal.sum()),
         "attention": np.abs(local(200 * result.attention) - local(artifact).clip(None, 200)).mean(),
     }
     if result.uncertainty is not None:
         figures["uncertainty"] = np.abs(local(result.uncertainty) - local(error)).mean()
+        figures["understated"] = 100 * np.mean((np.abs(error) > 2 * result.uncertainty)[tissue & (distance < 20)])
     return figures
 
 

@@ -29,6 +29,9 @@ from ctmar.volume.field import Box, feather, find_box, find_padding
 
 CLASSICAL = {"li": li_change, "nmar": nmar_change}
 GPU_BATCH_PIXELS = 16 * 512 * 512
+# Of the correction. The networks learnt their uncertainty on their own training cases; with this much more, it
+# matches the mean error on held-out patients.
+_UNFORESEEN_SHARE = 0.05
 
 Batch = list[tuple[int, Box]]
 
@@ -152,9 +155,12 @@ class Engine:
             change = (
                 (change - edge_share(implant) * change.clamp_max(0)) * (1 - implant) if fills else change * (1 - trace)
             )
-            size = artifact_size(change, trace) / FULL_ATTENTION_HU if size is None else size * weight
+            removed = artifact_size(change, trace)
+            size = removed / FULL_ATTENTION_HU if size is None else size * weight
             size = torch.maximum(size.clamp(0, 1), trace) * (weight > 0)
-            maps = [change, size, *([] if doubt is None else [doubt * weight * (1 - implant)])]
+            maps = [change, size]
+            if doubt is not None:
+                maps.append((doubt * weight + _UNFORESEEN_SHARE * removed * (weight > 0)) * (1 - implant))
             outputs = torch.cat(maps, 1).cpu().numpy()
             if np.isfinite(outputs).all():
                 break
