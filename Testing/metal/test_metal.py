@@ -37,6 +37,14 @@ def test_implants_are_found_wherever_the_scan_saturates(phantom, top):
     assert mismatch(find_metal(phantom.corrupted.clip(None, top), phantom.spacing), phantom.metal) < 0.1
 
 
+def test_a_mirrored_scan_has_the_mirrored_outline(phantom):
+    def mirrored(volume):
+        return volume[:, ::-1, ::-1].swapaxes(1, 2)
+
+    found = find_metal(phantom.corrupted, phantom.spacing)
+    assert mismatch(find_metal(mirrored(phantom.corrupted), phantom.spacing), mirrored(found)) < 1e-3
+
+
 def test_implants_are_found_after_smoothing_hides_the_saturation(phantom):
     smoothed = ndimage.gaussian_filter(phantom.corrupted, (0, 0.8, 0.8))
     assert mismatch(find_metal(smoothed, phantom.spacing), phantom.metal) < 0.1

@@ -82,11 +82,19 @@ def _in_slice(hu: np.ndarray, peak: float, places: np.ndarray) -> list[Sighting]
 def _sighting(hu: np.ndarray, padding: np.ndarray, peak: float, box: Box) -> Sighting:
     network, (height, width) = shipped_model("outline", _CPU).network, hu[box].shape
     image = pad_to_multiple(as_slices(hu[box][None], padding[box][None], _CPU), network.multiple)
-    channels = outline_channels(image, image / min(peak, HU_RANGE[1])).contiguous(memory_format=torch.channels_last)
-    share, kind = torch.sigmoid(
-        network(channels)[0, :, :height, :width] + torch.tensor(_GENEROSITY).view(2, 1, 1)
-    ).numpy()
+    channels = outline_channels(image, image / min(peak, HU_RANGE[1]))
+    # Where the network is unsure, its answer depends on which way the implant lies. A second view steadies it.
+    direct, mirrored = (
+        network(view.contiguous(memory_format=torch.channels_last)) for view in (channels, _mirrored(channels))
+    )
+    logits = (direct + _mirrored(mirrored))[0, :, :height, :width] / 2
+    share, kind = torch.sigmoid(logits + torch.tensor(_GENEROSITY).view(2, 1, 1)).numpy()
     values = image[0, 0, :height, :width].numpy()
     share = with_gaps_closed(with_walls(share, values), values >= SATURATED_SHARE * peak)
     # Half precision, since a cone-beam scan may be bright all over for hundreds of slices.
     return Sighting(box, share.astype(np.float16), (2 * kind - 1).astype(np.float16))
+
+
+def _mirrored(images: torch.Tensor) -> torch.Tensor:
+    """In the rising diagonal, so that up, down, left and right all change."""
+    return images.flip(2, 3).transpose(2, 3)
