@@ -73,7 +73,7 @@ def metal_effect(anatomy: Anatomy, sections: list[Section], settings: Settings, 
         share = through / without
         through = without * torch.lerp(share, (share.roll(1) + share.roll(-1)) / 2, chance.uniform(0.02, 0.2))
 
-    descattered = tricks and chance.happens(0.42)
+    descattered = tricks and chance.happens(settings.descattered)
     scatter = chance.scale(*settings.scatter) * (chance.scale(0.005, 0.5) if descattered else 1) * without
     measured = beam.as_water(
         _detect(through + scatter, without + scatter, view, index, settings, tricks, chance) / (1 + scatter / without)

@@ -68,6 +68,8 @@ class Settings:
     """Detector pitch at the centre of rotation."""
     scanner_tricks: float = 1.0
     """A bowtie, crosstalk, smoothed rays, corrections of scatter and hardening, varied kernels and motion."""
+    descattered: float = 0.42
+    """Among those, a scatter correction. It mostly overshoots on the faintest rays."""
     idealised: float = 0.14
     """Titanium in a noiseless, sharp scanner without scatter, as in the usual simulation (Zhang and Yu 2018)."""
     cone_beam: float = 0.06
@@ -118,6 +120,17 @@ def _published(size: int, pixel_mm: float, body_scale: float, bin_pixels: float)
 
 PRESETS = {
     "varied": Settings(),
+    # Implants that are lost in their own saturated streaks, which are rare among the varied cases.
+    "drowned": Settings(
+        scenes={"pins": 7, "spine": 1, "dental": 2},
+        shrunken=0,
+        faint=0,
+        scatter=(2e-3, 1e-1),
+        descattered=0.9,
+        idealised=0,
+        cone_beam=0,
+        saturated=1,
+    ),
     # 641 bins over twice the diagonal, at twice the distance. A 41 cm field is shrunk to 15.36 cm.
     "syndeeplesion": _published(416, 153.6 / 416, body_scale=0.375, bin_pixels=416 * 2**0.5 / 641),
     # The detector's width is not published: here its 640 bins just cover the slice.
