@@ -11,7 +11,18 @@ from scipy import ndimage
 from ctmar.segments import BONE, BONE_HU, METAL, check_threshold
 from ctmar.segments.coats import find_sleeves, hide_metal
 from ctmar.segments.marrow import SPONGY_HU, between, fill_cavities, fill_marrow, fill_plated_shafts, find_canals
-from ctmar.segments.masks import binned, blur, blur_volume, closed, each_slice, grow, opened, repeated, shrink
+from ctmar.segments.masks import (
+    SLAB_SLICES,
+    binned,
+    blur,
+    blur_volume,
+    closed,
+    each_slice,
+    grow,
+    opened,
+    repeated,
+    shrink,
+)
 from ctmar.segments.parts import Touching, holes, keep_parts
 from ctmar.segments.tunnels import cut_threads, plug_tunnels
 from ctmar.volume.checks import checked_spacing
@@ -35,7 +46,6 @@ _SPECK_MM3, _SPECK_SHARE = (50.0, 1000.0), 0.005
 """A piece is a speck if its dense bone is under this share of all, within these limits."""
 _LEAST_DENSE = 0.05  # Of a piece, under the skin. A table that touches the patient has less.
 _FINEST_MM = 0.65  # Smaller voxels are merged up to this size, since the blurs would hide what they add.
-_SLAB_SLICES = 8
 _BODY_GRID_MM = 3.0
 _SKIN_HU, _FLESH_HU = -400, 150
 
@@ -120,13 +130,13 @@ def _solid_bone(
     unfilled = ~bone
 
     def fill(start: int) -> None:
-        slab = slice(start, start + _SLAB_SLICES)
+        slab = slice(start, start + SLAB_SLICES)
         fill_marrow(bone[slab], smooth[slab], canals[slab], voxel[1:], threshold)
         if metal[slab].any():
             near = bounds(metal[slab], _SHAFT_MM / voxel)
             fill_plated_shafts(bone[slab][near], metal[slab][near], voxel[1:])
 
-    each_slice(fill, len(bone), _SLAB_SLICES)
+    each_slice(fill, len(bone), SLAB_SLICES)
     # Marrow carries on through slices whose cortex has too wide a gap.
     bone |= between(bone & unfilled, spongy & ~(dense | canals))
     del spongy, unfilled

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctmar.segments.masks import closed, grow, opened
+from ctmar.segments.masks import SLAB_SLICES, closed, each_slice, grow, opened
 from ctmar.segments.parts import Touching, Where, holes, parts_of
 from ctmar.volume.field import bounds
 
@@ -103,12 +103,21 @@ def find_canals(bone: np.ndarray, soft: np.ndarray, hu: np.ndarray, metal: np.nd
     beside an implant does so for as long as the implant runs.
     """
     flat = np.array([0, 1, 1]) / voxel
-    enclosed, radii = closed(bone, _CANAL_MM[1] / 2 * flat), _CANAL_MM[0] / 2 * flat
-    passage = opened(soft & enclosed, radii)
+    radii, passage, glowing = _CANAL_MM[0] / 2 * flat, np.empty_like(bone), np.zeros_like(bone)
+
+    def work(start: int) -> None:
+        slab = slice(start, start + SLAB_SLICES)
+        enclosed = closed(bone[slab], _CANAL_MM[1] / 2 * flat)
+        passage[slab] = opened(soft[slab] & enclosed, radii)
+        if metal[slab].any():
+            near = bounds(metal[slab], _GLOW_MM * flat + 1)
+            faint = (hu[slab][near] < _GLOW_HU) & ~bone[slab][near] & enclosed[near]
+            glowing[slab][near] = opened(faint & grow(metal[slab][near], _GLOW_MM * flat), radii)
+
+    each_slice(work, len(bone), SLAB_SLICES)
     if metal.any():
         box = bounds(metal, _GLOW_MM / voxel)
-        glowing = (hu[box] < _GLOW_HU) & ~bone[box] & enclosed[box] & grow(metal[box], _GLOW_MM * flat)
-        passage[box] = between(passage[box], opened(glowing, radii), voxel[0] / voxel[1:])
+        passage[box] = between(passage[box], glowing[box], voxel[0] / voxel[1:])
     return closed(grow(passage, flat), (_LONGEST_PLUG_MM / 2 / voxel[0], 0, 0))
 
 

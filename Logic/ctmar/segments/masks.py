@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 Box = tuple[slice, ...]
+SLAB_SLICES = 8
 _MOST_WORKERS = 4
 
 
@@ -68,6 +69,8 @@ def _pack(mask: np.ndarray) -> np.ndarray:
 
 def _morph(image: np.ndarray, radii: ArrayLike, *growing: bool) -> np.ndarray:
     """Grow and shrink a mask or an image of integers in turn. Nothing comes in from beyond the array's edge."""
+    if not np.rint(radii).any():
+        return image.copy()
     if image.dtype != bool:
         for grows in growing:
             image = _sweep(image, radii, partial(_spread, combine=np.maximum if grows else np.minimum))
