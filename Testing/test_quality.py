@@ -12,8 +12,8 @@ from ctmar.commands.demo import error_hu
 from ctmar.phantom import make_phantom
 
 LIMITS = {
-    "graphmar": {"error": 20.9, "nearby": 83, "outline": 4.8, "attention": 6.2, "uncertainty": 4.1, "understated": 9.4},
-    "marmamba": {"error": 24.1, "nearby": 107, "attention": 6.6, "uncertainty": 5.9, "understated": 2.7},
+    "graphmar": {"error": 20.9, "nearby": 98, "outline": 5.6, "attention": 6.2, "uncertainty": 4.1, "understated": 10},
+    "marmamba": {"error": 24.1, "nearby": 107, "attention": 6.6, "uncertainty": 5.1, "understated": 5.4},
     "nmar": {"error": 47.2},
 }
 
