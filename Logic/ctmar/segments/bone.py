@@ -12,11 +12,11 @@ from ctmar.segments import BONE, BONE_HU, METAL, check_threshold
 from ctmar.segments.coats import find_sleeves, hide_metal
 from ctmar.segments.marrow import SPONGY_HU, between, fill_cavities, fill_marrow, fill_plated_shafts, find_canals
 from ctmar.segments.masks import (
-    SLAB_SLICES,
     binned,
     blur,
     blur_volume,
     closed,
+    each_slab,
     each_slice,
     grow,
     opened,
@@ -129,14 +129,13 @@ def _solid_bone(
     bone &= ~canals
     unfilled = ~bone
 
-    def fill(start: int) -> None:
-        slab = slice(start, start + SLAB_SLICES)
+    def fill(slab: slice) -> None:
         fill_marrow(bone[slab], smooth[slab], canals[slab], voxel[1:], threshold)
         if metal[slab].any():
             near = bounds(metal[slab], _SHAFT_MM / voxel)
             fill_plated_shafts(bone[slab][near], metal[slab][near], voxel[1:])
 
-    each_slice(fill, len(bone), SLAB_SLICES)
+    each_slab(fill, len(bone))
     # Marrow carries on through slices whose cortex has too wide a gap.
     bone |= between(bone & unfilled, spongy & ~(dense | canals))
     del spongy, unfilled

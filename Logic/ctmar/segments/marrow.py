@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctmar.segments.masks import SLAB_SLICES, closed, each_slice, grow, opened
+from ctmar.segments.masks import closed, each_slab, grow, opened
 from ctmar.segments.parts import Touching, Where, holes, parts_of
 from ctmar.volume.field import bounds
 
@@ -105,8 +105,7 @@ def find_canals(bone: np.ndarray, soft: np.ndarray, hu: np.ndarray, metal: np.nd
     flat = np.array([0, 1, 1]) / voxel
     radii, passage, glowing = _CANAL_MM[0] / 2 * flat, np.empty_like(bone), np.zeros_like(bone)
 
-    def work(start: int) -> None:
-        slab = slice(start, start + SLAB_SLICES)
+    def work(slab: slice) -> None:
         enclosed = closed(bone[slab], _CANAL_MM[1] / 2 * flat)
         passage[slab] = opened(soft[slab] & enclosed, radii)
         if metal[slab].any():
@@ -114,7 +113,7 @@ def find_canals(bone: np.ndarray, soft: np.ndarray, hu: np.ndarray, metal: np.nd
             faint = (hu[slab][near] < _GLOW_HU) & ~bone[slab][near] & enclosed[near]
             glowing[slab][near] = opened(faint & grow(metal[slab][near], _GLOW_MM * flat), radii)
 
-    each_slice(work, len(bone), SLAB_SLICES)
+    each_slab(work, len(bone))
     if metal.any():
         box = bounds(metal, _GLOW_MM / voxel)
         passage[box] = between(passage[box], glowing[box], voxel[0] / voxel[1:])

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 Box = tuple[slice, ...]
-SLAB_SLICES = 8
+_SLAB_SLICES = 8
 _MOST_WORKERS = 4
 
 
@@ -113,10 +113,16 @@ def blur(image: np.ndarray, deviations: ArrayLike) -> np.ndarray:
     return image
 
 
-def each_slice(work: Callable[[int], None], count: int, step: int = 1) -> None:
+def each_slice(work: Callable[[int], None], count: int) -> None:
     """Slices run side by side. One at a time, they also keep the work in the cache."""
     with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_WORKERS)) as pool:
-        list(pool.map(work, range(0, count, step)))
+        list(pool.map(work, range(count)))
+
+
+def each_slab(work: Callable[[slice], None], count: int) -> None:
+    """The same for a few slices at a time, where one is too little work for a call."""
+    slabs = [slice(start, start + _SLAB_SLICES) for start in range(0, count, _SLAB_SLICES)]
+    each_slice(lambda index: work(slabs[index]), len(slabs))
 
 
 def blur_volume(volume: np.ndarray, deviations: np.ndarray, above: float | None = None) -> np.ndarray:
