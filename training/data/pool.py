@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import deque
 from contextlib import nullcontext
 from pathlib import Path
@@ -16,6 +17,8 @@ from ctmar.networks.model import Model
 from ctmar.planes import OFFSET_PLANES
 from training.data.cases import read_case
 from training.data.examples import EXAMPLE_PLANES, example_of
+from training.data.twins import CROPS_PER_TWIN, twin_of
+from training.simulator.chance import Chance
 
 
 class Draw(NamedTuple):
@@ -39,10 +42,15 @@ DRAW_SIZE = sum(_WIDTHS)
 
 
 class CasePool:
-    """A ring of pixels that holds as many of a folder's cases as fit, and takes in more as training goes on."""
+    """A ring of pixels that holds as many of a folder's cases as fit, and takes in more as training goes on.
 
-    def __init__(self, folder: Path, model: Model, gigabytes: float, device: torch.device, seed: int = 0) -> None:
-        self.folder, self.model, self.seed = folder, model, seed
+    With `twins`, each case is followed in the ring by its twin.
+    """
+
+    def __init__(
+        self, folder: Path, model: Model, gigabytes: float, device: torch.device, seed: int = 0, twins: bool = False
+    ) -> None:
+        self.folder, self.model, self.seed, self.twins = folder, model, seed, twins
         room = int(gigabytes * 1e9) // (2 * EXAMPLE_PLANES)
         self.pixels = torch.empty(room, EXAMPLE_PLANES, dtype=torch.half, device=device)
         self.held: deque[tuple[int, int, int, str]] = deque()
@@ -74,9 +82,14 @@ class CasePool:
         return taken
 
     def _example(self, name: str) -> Tensor | None:
-        """Guidance waits for the GPU many times. On a stream of its own, it does not wait for the training step too."""
+        """(1, H, W, EXAMPLE_PLANES), or 2 with the twin."""
+        pairs = [read_case(self.folder / name)]
+        if self.twins and pairs[0].metal.any():
+            pairs.append(twin_of(pairs[0], Chance(self.seed, zlib.crc32(name.encode()))))
+        # Guidance waits for the GPU many times. On a stream of its own, it does not wait for the training step too.
         with torch.cuda.stream(self.stream) if self.stream else nullcontext():
-            case = example_of(read_case(self.folder / name), self.model, self.pixels.device)
+            examples = [one for pair in pairs if (one := example_of(pair, self.model, self.pixels.device)) is not None]
+            case = torch.stack(examples) if examples else None
         if self.stream and case is not None:
             training = torch.cuda.current_stream(case.device)
             training.wait_stream(self.stream)
@@ -91,17 +104,17 @@ class CasePool:
         if case is None:
             self.useless.add(name)
             return False
-        height, width, _ = case.shape
-        if height * width > len(self.pixels):
+        (height, width), pixels = case.shape[1:3], case.flatten(0, 2)
+        if len(pixels) > len(self.pixels):
             raise MarError(f"The case {name} is larger than the pool. Raise pool_gigabytes.")
-        if self.end + height * width > len(self.pixels):
+        if self.end + len(pixels) > len(self.pixels):
             while self.held and self.held[0][0] >= self.end:
                 self.held.popleft()
             self.end = 0
-        start, self.end = self.end, self.end + height * width
+        start, self.end = self.end, self.end + len(pixels)
         while self.held and start <= self.held[0][0] < self.end:
             self.held.popleft()
-        self.pixels[start : self.end].copy_(case.flatten(0, 1))
+        self.pixels[start : self.end].copy_(pixels)
         self.held.append((start, height, width, name))
         self.seen.add(name)
         return True
@@ -132,6 +145,15 @@ class CasePool:
         pull = np.where(random.random((count, 1)) < near_metal, 1.0, 0.0)
         jitter, turns = random.uniform(-0.35, 0.35, (count, 2)), random.integers(2, size=(count, 3))
         return torch.from_numpy(np.hstack([places, points, pull, jitter, turns]))
+
+    def with_twins(self, draws: Tensor) -> Tensor:
+        """The draws, and after them the first few again, in the twins. Without twins, the draws alone."""
+        if not self.twins:
+            return draws
+        again = draws[: len(draws) // CROPS_PER_TWIN].clone()
+        draw = Draw(*again.split(_WIDTHS, 1))
+        draw.start.add_(draw.shape[:, :1] * draw.shape[:, 1:])
+        return torch.cat([draws, again])
 
     def crops(self, draws: Tensor, size: int) -> Tensor:
         """(B, EXAMPLE_PLANES, size, size), flipped and transposed at random. Past a case's edge the weight is zero."""

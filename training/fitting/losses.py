@@ -14,10 +14,12 @@ from ctmar.networks.model import Prediction
 from ctmar.networks.scalings import WATER_PER_CM
 from ctmar.planes import Planes
 from training.data.examples import Batch
+from training.data.twins import CROPS_PER_TWIN
 from training.fitting.perceptual import lpips_network
 from training.fitting.team import team_mean
 
 BONE_HU = 250.0
+_FAINT_CONTRAST_HU = 20.0
 
 Term = Callable[[Prediction, Batch], Tensor]
 
@@ -63,6 +65,17 @@ def grain(prediction: Prediction, batch: Batch) -> Tensor:
     detail = (images[..., 1:-1, 1:-1] - _soften(images)).square()
     found, true = torch.sqrt(functional.avg_pool2d(detail, 6) + 1).split(1, 1)
     return _mean((found - true).abs(), functional.avg_pool2d(batch.weight[..., 1:-1, 1:-1], 6))
+
+
+def response(prediction: Prediction, batch: Batch) -> Tensor:
+    """For each twin, the share of its added findings' contrast that the correction does not pass on.
+
+    The artifacts cancel between twins. They drown a faint lesion in every other term, which is content to erase it.
+    """
+    twins = len(batch.clean) // (CROPS_PER_TWIN + 1)
+    added, lost = (_soften(image[-twins:] - image[:twins]).abs() for image in (batch.clean, _error(prediction, batch)))
+    weight = torch.minimum(batch.weight[-twins:], batch.weight[:twins])[..., 1:-1, 1:-1]
+    return _mean(lost / (added + _FAINT_CONTRAST_HU), weight * added / (added + _FAINT_CONTRAST_HU))
 
 
 def outline(prediction: Prediction, batch: Batch) -> Tensor:
@@ -150,6 +163,7 @@ TERMS: dict[str, Term] = {
         restoration,
         uncertainty,
         grain,
+        response,
         outline,
         attention,
         alignment,

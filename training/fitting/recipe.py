@@ -111,12 +111,14 @@ class Recipe:
             raise ValueError("its loss has no term")
 
     def phases(self) -> list[Recipe]:
-        for key in {key for changes in self.then for key in changes} & {"model", "loss", "then"}:
+        for key in {key for changes in self.then for key in changes} & {"model", "then"}:
             raise ValueError(f"a later phase cannot change {key}")
         phases = []
         for index, changes in enumerate([{}, *self.then]):
             optimiser = _optimiser_from(asdict(self.optimiser) | changes.get("optimiser", {}))
-            phases.append(replace(self, then=[], **{"seed": self.seed + index, **changes, "optimiser": optimiser}))
+            loss = {name: float(weight) for name, weight in (self.loss | changes.get("loss", {})).items() if weight}
+            parts: dict[str, Any] = {"seed": self.seed + index, **changes, "optimiser": optimiser, "loss": loss}
+            phases.append(replace(self, then=[], **parts))
         return phases
 
 

@@ -83,7 +83,7 @@ class Step:
 
     def _run(self) -> Tensor:
         self.model.zero_grad()
-        batch = Batch.of(self.pool.crops(self.draws, self.recipe.crop))
+        batch = Batch.of(self.pool.crops(self.pool.with_twins(self.draws), self.recipe.crop))
         prediction = self.forward(batch.stack, self.precision)
         loss = self.loss_of(prediction, batch)
         if self.processes > 1 and prediction.attention is not None:

@@ -24,6 +24,7 @@ from ctmar.networks.model import Model
 from ctmar.networks.scalings import Guided
 from training.data.examples import Batch
 from training.data.pool import CasePool
+from training.data.twins import CROPS_PER_TWIN
 from training.fitting import losses
 from training.fitting.recipe import Recipe, recipe_from
 from training.fitting.reviving import revive
@@ -79,6 +80,8 @@ def train(
 ) -> None:
     """Run, or resume, every phase. The last writes into `folder`, and each earlier one into a folder below it."""
     team, phases, earlier = Team(device), recipe.phases(), None
+    for phase in phases[1:]:  # A mistake in a later one should not wait for its turn.
+        losses.check_terms(phase.loss, phase.model.scaling, team.device)
     for number, phase in enumerate(phases, 1):
         place = folder if number == len(phases) else folder / f"phase-{number}"
         phase = as_started(phase, place)
@@ -138,7 +141,9 @@ class Trainer:
         self.recipe, self.folder = recipe, folder
         self.team = Team(device) if isinstance(device, str) else device
         self.device = self.team.device
-        self.team.share(torch.empty(recipe.batch))
+        share, twins = len(self.team.share(torch.empty(recipe.batch))), "response" in recipe.loss
+        if twins and share < CROPS_PER_TWIN:
+            raise MarError(f"The loss term `response` needs {CROPS_PER_TWIN} crops for each process. Raise batch.")
         losses.check_terms(recipe.loss, recipe.model.scaling, self.device)
         resuming = (folder / "checkpoint.pt").exists()
         model = new_model(recipe, None if resuming else start)
@@ -151,7 +156,7 @@ class Trainer:
                     layer.eval()
         self.judged = copy.deepcopy(self.model).eval()  # Stays uncompiled.
         self.validation = self._validation_crops(validation) if self.team.leads else []
-        self.pool = CasePool(cases, self.judged, recipe.pool_gigabytes, self.device, recipe.seed)
+        self.pool = CasePool(cases, self.judged, recipe.pool_gigabytes, self.device, recipe.seed, twins)
         self.step = Step(self.model, recipe, self.pool, self.team)
         self.standing, self.format_version = Standing(), CHECKPOINT_VERSION
         if resuming:

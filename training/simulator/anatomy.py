@@ -66,8 +66,8 @@ class Anatomy:
 
     def grid(self) -> tuple[np.ndarray, np.ndarray]:
         """y and x of the pixels in mm from the centre, as a column and a row."""
-        line = (np.arange(len(self.hu), dtype=np.float32) - (len(self.hu) - 1) / 2) * self.pixel_mm
-        return line[:, None], line[None]
+        y, x = ((np.arange(size, dtype=np.float32) - (size - 1) / 2) * self.pixel_mm for size in self.hu.shape)
+        return y[:, None], x[None]
 
 
 def pick_source(sources: list[Source], scene: str, chance: Chance) -> Source:

@@ -13,17 +13,17 @@ from training.simulator.scenes import Implant
 _KINDS = {"gas": 2, "calcification": 2.5, "fracture": 1, "gap": 0.4, "lesion": 9}
 
 
-def add_findings(anatomy: Anatomy, metal: np.ndarray, chance: Chance) -> None:
+def add_findings(anatomy: Anatomy, metal: np.ndarray, chance: Chance, more_lesions: int = 0) -> None:
     """Gas, calcifications, fracture lines and lucent gaps within 10 mm of the metal, and faint lesions anywhere."""
     distance = ndimage.distance_transform_edt(~metal) * anatomy.pixel_mm
     body, (y, x) = anatomy.hu > -300, anatomy.grid()
     near = np.flatnonzero(body & (distance > 1) & (distance < 10))
     if not len(near):
         return
-    anywhere = np.flatnonzero(body & (distance < chance.scale(15, 150)))
+    anywhere = np.flatnonzero(body & (distance < chance.scale(15 + more_lesions, 150)))  # More need more room.
     share, values, faint = np.zeros((3, *metal.shape), np.float32)
-    for _ in range(int(chance.scale(3, 36))):
-        kind = chance.pick(_KINDS)
+    for number in range(more_lesions + int(chance.scale(3, 36))):
+        kind = "lesion" if number < more_lesions else chance.pick(_KINDS)
         row, column = np.unravel_index(chance.choice(anywhere if kind == "lesion" else near), metal.shape)
         if kind == "fracture":
             shape = shapes.wire(chance.uniform(8, 35), chance.uniform(0.4, 1.6), chance)
