@@ -23,7 +23,7 @@ from training.data.pool import CasePool
 from training.fitting import losses
 from training.fitting.optimisers import Muon, _orthogonalised
 from training.fitting.recipe import read_recipe
-from training.fitting.trainer import Trainer, new_model, train
+from training.fitting.trainer import Trainer, is_finished, new_model, train
 from training_data import QUICK, TINY_UNET, streaked
 
 CPU, PLAIN = torch.device("cpu"), ModelSpec("unet", "guided", {"widths": [4], "depths": [1]})
@@ -74,6 +74,14 @@ def test_training_lowers_the_loss_and_exports_usable_weights(cases, tmp_path, na
     hu = make_phantom(size=64).corrupted[1]
     result = ctmar.correct(hu, weights=tmp_path / "best.safetensors", metal_threshold=2000)
     assert result.method == name and (result.corrected != hu).any()
+
+
+def test_a_run_that_stops_early_is_exported_with_its_schedule_unfinished(cases, tmp_path):
+    recipe = read_recipe("unet", [*QUICK, *TINY_UNET, "steps=10", "stop=6", "validations=1", "optimiser.decay=1"])
+    trainer = Trainer(recipe, cases, cases, tmp_path, "cpu")
+    trainer.run()
+    assert (trainer.standing.step, float(trainer.step.rate)) == (6, pytest.approx(recipe.optimiser.rate / 2))
+    assert is_finished(recipe, tmp_path) and (tmp_path / "last.safetensors").exists()
 
 
 @pytest.fixture

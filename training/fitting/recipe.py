@@ -74,6 +74,8 @@ class Recipe:
     batch: int
     minutes: float | None = None
     """A time limit. The schedule then follows the clock or the steps, whichever is further along."""
+    stop: int = 0
+    """End at this step, wherever the schedule stands; 0 for no early end."""
     seed: int = 0
     loss: dict[str, float] = field(default_factory=lambda: dict(DEFAULT_LOSS))
     optimiser: Optimiser = field(default_factory=Optimiser)

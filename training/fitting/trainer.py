@@ -102,6 +102,8 @@ def as_started(recipe: Recipe, folder: Path) -> Recipe:
 
 
 def _done(recipe: Recipe, standing: Standing) -> float:
+    if 0 < recipe.stop <= standing.step:
+        return 1.0
     by_clock = standing.seconds / (60 * recipe.minutes) if recipe.minutes else 0.0
     return min(1.0, max(standing.step / recipe.steps, by_clock))
 
