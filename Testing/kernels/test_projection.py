@@ -91,3 +91,15 @@ def test_triton_kernels_compile_for_hopper(name):
     }
     source = triton.compiler.ASTSource(kernel, {arg: types.get(arg, "i32") for arg in kernel.arg_names}, {"BLOCK": 128})
     assert triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32)).asm["cubin"]
+
+
+def test_tables_cached_by_a_correction_can_be_trained_through():
+    directions.cache_clear()
+    projection._ramp.cache_clear()
+    sinograms = torch.ones(1, 1, 7, bin_count(9, 9))
+    with torch.inference_mode():
+        reconstruct(sinograms, 9, 9)
+    assert not directions(7, sinograms.device).is_inference()
+    total = reconstruct(sinograms.requires_grad_(), 9, 9).sum()
+    total.backward()
+    assert sinograms.grad.sum().item() == pytest.approx(total.item(), abs=1e-3)  # It is linear.

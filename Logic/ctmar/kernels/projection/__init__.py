@@ -25,6 +25,7 @@ def bin_count(height: int, width: int) -> int:
 
 
 @functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)  # What a correction caches must serve training too.
 def directions(views: int, device: torch.device) -> Tensor:
     """(views, 2): the cosine and sine of each view's angle."""
     angles = torch.arange(views, dtype=torch.float64) * (math.pi / views)
@@ -60,6 +61,7 @@ def reconstruct(sinograms: Tensor, height: int, width: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=64)
+@torch.inference_mode(False)
 def _ramp(length: int, device: torch.device) -> Tensor:
     # Sampled in space: a ramp sampled in frequency would shift the image's mean.
     lag = torch.arange(length, dtype=torch.float64)
