@@ -21,8 +21,9 @@ demo: $(VENV)/.installed
 	mkdir -p build
 	$(BIN)/python -m ctmar demo build/demo.png --overwrite
 
+# Files run side by side. An idle OpenMP thread would spin on the core that another file needs.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
 
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_PYTHON) -m pytest $(OLDEST_TESTS) $(PYTEST_ARGS)
