@@ -12,8 +12,8 @@ from ctmar.commands.demo import error_hu
 from ctmar.phantom import make_phantom
 
 LIMITS = {
-    "graphmar": {"error": 20.9, "nearby": 98, "outline": 5.6, "attention": 6.2, "uncertainty": 4.1, "understated": 10},
-    "marmamba": {"error": 24.1, "nearby": 107, "attention": 6.6, "uncertainty": 5.1, "understated": 5.4},
+    "graphmar": {"error": 20.2, "nearby": 88, "outline": 5.6, "attention": 6.2, "uncertainty": 4, "understated": 8.3},
+    "marmamba": {"error": 22.8, "nearby": 97, "attention": 6.6, "uncertainty": 5.6, "understated": 3.4},
     "nmar": {"error": 47.2},
 }
 
