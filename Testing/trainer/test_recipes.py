@@ -167,6 +167,11 @@ def test_a_phase_changes_only_the_optimiser_settings_that_it_names():
     assert third == first != second
 
 
+def test_no_phase_keeps_a_term_for_an_output_that_the_model_lacks():
+    terms = ["loss.attention=1", "loss.uncertainty=1", "then=[{loss={attention=1,uncertainty=1}}]"]
+    assert [set(phase.loss) for phase in read_recipe("fbpconvnet", terms).phases()] == [{"l1"}, {"l1"}]
+
+
 def test_a_base_is_found_beside_its_recipe_and_may_not_loop(tmp_path):
     (tmp_path / "a.toml").write_text('base = "b.toml"\nbatch = 3')
     (tmp_path / "b.toml").write_text('base = "proct"\nbatch = 5\ncrop = 64')

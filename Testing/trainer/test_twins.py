@@ -59,7 +59,10 @@ def test_a_later_phase_can_add_the_response_loss(cases, tmp_path):
     assert Trainer(recipe.phases()[1], cases, cases, tmp_path, "cpu").done == 1
 
 
-@pytest.mark.parametrize(("line", "cause"), [("loss.response=1", "Raise batch"), ("then=[{loss={l2=1}}]", "l2")])
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("loss.response=1", "Raise batch"), ("then=[{loss={response=1}}]", "Raise batch"), ("then=[{loss={l2=1}}]", "l2")],
+)
 def test_a_loss_that_cannot_be_computed_is_refused_before_training(cases, tmp_path, line, cause):
     with pytest.raises(MarError, match=cause):
         train(read_recipe("unet", [*QUICK, *TINY_UNET, line]), cases, cases, tmp_path, "cpu")

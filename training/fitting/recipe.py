@@ -118,7 +118,7 @@ class Recipe:
         phases = []
         for index, changes in enumerate([{}, *self.then]):
             optimiser = _optimiser_from(asdict(self.optimiser) | changes.get("optimiser", {}))
-            loss = {name: float(weight) for name, weight in (self.loss | changes.get("loss", {})).items() if weight}
+            loss = _usable_loss(self.loss | changes.get("loss", {}), self.model)
             parts: dict[str, Any] = {"seed": self.seed + index, **changes, "optimiser": optimiser, "loss": loss}
             phases.append(replace(self, then=[], **parts))
         return phases
@@ -143,24 +143,28 @@ def recipe_from(table: dict[str, Any]) -> Recipe:
     if "model" not in table:
         raise ValueError("it has no [model] and no base")
     model = dict(table["model"])
-    loss = {name: float(weight) for name, weight in table.get("loss", DEFAULT_LOSS).items() if float(weight)}
-    graphmoe = model.pop("graphmoe", None)
-    if graphmoe is None or graphmoe is False:
-        loss = {name: weight for name, weight in loss.items() if name not in ATTENTION_TERMS}
-    else:
+    loss, graphmoe = table.get("loss", DEFAULT_LOSS), model.pop("graphmoe", None)
+    if graphmoe is not None and graphmoe is not False:
         model["graphmoe"] = ({} if graphmoe is True else graphmoe) | (
-            {} if "attention" in loss else {"calibrated": False}
+            {} if float(loss.get("attention", 0)) else {"calibrated": False}
         )
-    if model.get("scaling", "guided") not in ("remended", "halved"):
-        loss.pop("uncertainty", None)
+    spec = ModelSpec(**model)
     parts: dict[str, Any] = {
-        "model": ModelSpec(**model),
-        "loss": loss,
+        "model": spec,
+        "loss": _usable_loss(loss, spec),
         "optimiser": _optimiser_from(table.get("optimiser", {})),
     }
     recipe = Recipe(**table | parts)
     recipe.phases()
     return recipe
+
+
+def _usable_loss(table: dict[str, Any], model: ModelSpec) -> dict[str, float]:
+    """Without the terms that weigh nothing, and those for an output that the model lacks."""
+    lacking = set(ATTENTION_TERMS if model.graphmoe is None else ())
+    if model.scaling not in ("remended", "halved"):
+        lacking.add("uncertainty")
+    return {name: float(weight) for name, weight in table.items() if float(weight) and name not in lacking}
 
 
 def _optimiser_from(table: dict[str, Any]) -> Optimiser:

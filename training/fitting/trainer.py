@@ -81,7 +81,7 @@ def train(
     """Run, or resume, every phase. The last writes into `folder`, and each earlier one into a folder below it."""
     team, phases, earlier = Team(device), recipe.phases(), None
     for phase in phases[1:]:  # A mistake in a later one should not wait for its turn.
-        losses.check_terms(phase.loss, phase.model.scaling, team.device)
+        _check_phase(phase, team)
     for number, phase in enumerate(phases, 1):
         place = folder if number == len(phases) else folder / f"phase-{number}"
         phase = as_started(phase, place)
@@ -89,6 +89,13 @@ def train(
             Trainer(phase, cases, validation, place, team, start, earlier).run()
         earlier = place
     team.disband()
+
+
+def _check_phase(recipe: Recipe, team: Team) -> None:
+    crops = len(team.share(torch.empty(recipe.batch)))
+    if "response" in recipe.loss and crops < CROPS_PER_TWIN:
+        raise MarError(f"The loss term `response` needs {CROPS_PER_TWIN} crops for each process. Raise batch.")
+    losses.check_terms(recipe.loss, recipe.model.scaling, team.device)
 
 
 def as_started(recipe: Recipe, folder: Path) -> Recipe:
@@ -143,10 +150,7 @@ class Trainer:
         self.recipe, self.folder = recipe, folder
         self.team = Team(device) if isinstance(device, str) else device
         self.device = self.team.device
-        share, twins = len(self.team.share(torch.empty(recipe.batch))), "response" in recipe.loss
-        if twins and share < CROPS_PER_TWIN:
-            raise MarError(f"The loss term `response` needs {CROPS_PER_TWIN} crops for each process. Raise batch.")
-        losses.check_terms(recipe.loss, recipe.model.scaling, self.device)
+        _check_phase(recipe, self.team)
         resuming = (folder / "checkpoint.pt").exists()
         model = new_model(recipe, None if resuming else start)
         self.model = model.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
@@ -158,6 +162,7 @@ class Trainer:
                     layer.eval()
         self.judged = copy.deepcopy(self.model).eval()  # Stays uncompiled.
         self.validation = self._validation_crops(validation) if self.team.leads else []
+        twins = "response" in recipe.loss
         self.pool = CasePool(cases, self.judged, recipe.pool_gigabytes, self.device, recipe.seed, twins)
         self.step = Step(self.model, recipe, self.pool, self.team)
         self.standing, self.format_version = Standing(), CHECKPOINT_VERSION
