@@ -9,6 +9,7 @@ from hypothesis import given, settings, strategies
 from scipy import ndimage
 
 from ctmar import find_metal
+from ctmar.metal.bodies import objects_in, suspects
 from ctmar.metal.gaps import with_gaps_closed
 from ctmar.metal.outline import Sighting
 from ctmar.metal.proposals import boxes_around, proposed_slices
@@ -93,6 +94,54 @@ def test_neighbouring_slices_outvote_one_that_differs(middle, others, slice_mm, 
 
     seen = {0: sighting(others, 0), 1: sighting(middle, 6), 2: sighting(others, 10)}
     assert sum(share.sum() for index, _, share in agreed(seen, slice_mm) if index == 1) == 12 * kept
+
+
+def column(evidences):
+    share = np.zeros((20, 60))
+    share[8:12, 5:55] = 1
+    box = slice(0, 20), slice(0, 60)
+    return {index: [Sighting(box, share, np.zeros((20, 60)) + one)] for index, one in enumerate(evidences)}
+
+
+@pytest.mark.parametrize(
+    ("evidences", "kept"),
+    [([0.3] * 2, [0, 1]), ([0.3] * 3, []), ([0.6] * 3, [0, 1, 2]), ([0.8] * 3 + [-0.8] * 4, [])],
+)
+def test_a_long_body_with_little_evidence_is_no_implant(evidences, kept):
+    assert [index for index, _, _ in agreed(column(evidences), 2)] == kept
+
+
+def test_sure_metal_stays_in_a_suspect_body():
+    kept = {index: share for index, _, share in agreed(column([np.where(np.arange(60) < 20, 1, 0.1)] * 4), 2)}
+    assert all(kept[index][8:12, 5:16].all() and not kept[index][:, 20:].any() for index in range(4))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_bodies_are_the_connected_parts_of_the_volume(seed):
+    random = np.random.default_rng(seed)
+    solid = ndimage.gaussian_filter(random.normal(size=(12, 30, 40)), (0.8, 1.5, 1.5)) > 0.1
+    solid[5] = solid[:, :, 18:22] = solid[:, :3] = False
+    evidence = random.uniform(0, 1, solid.shape)
+    boxes = {
+        index: [(slice(top, 30), slice(0, split)), (slice(0, 30), slice(split, 40))]
+        for index, top, split in zip(range(12), random.integers(0, 4, 12), random.integers(18, 23, 12))
+        if index != 5
+    }
+    seen = {z: [Sighting(box, solid[z][box] * 1.0, evidence[z][box]) for box in boxes[z]] for z in boxes}
+    found = np.zeros_like(solid)
+    for index, flags in suspects(seen).items():
+        for sighting, flag in zip(seen[index], flags):
+            found[index][sighting.box] = np.append(False, flag)[objects_in(sighting)]
+
+    cross = np.pad([[1]], 1)
+    bodies, count = ndimage.label(solid, [cross, np.ones((3, 3)), cross])
+    expected = np.zeros_like(solid)
+    for body in (bodies == label for label in range(1, count + 1)):
+        parts, _ = ndimage.label(body, [0 * cross, np.ones((3, 3)), 0 * cross])
+        weak = ndimage.mean(evidence, parts, parts[body]) < 0.5
+        expected |= body & (weak.mean() > 0.5) & (body.any((1, 2)).sum() >= 3)
+    assert expected.any()
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_a_doubted_wall_is_kept_but_not_bloom_a_streak_or_a_crest_elsewhere():
