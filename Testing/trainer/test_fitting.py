@@ -63,7 +63,9 @@ def test_muon_evens_out_singular_values():
     assert values.min() > 0.6 and values.max() < 1.25
 
 
-@pytest.mark.parametrize(("name", "changes"), [("graphmar", TINY_UNET), ("marmamba", ["optimiser.rate=1e-3"])])
+@pytest.mark.parametrize(
+    ("name", "changes"), [("graphmar", TINY_UNET), ("marmamba", ["optimiser.name=soap", "optimiser.rate=1e-3"])]
+)
 def test_training_lowers_the_loss_and_exports_usable_weights(cases, tmp_path, name, changes):
     recipe = read_recipe(name, [*QUICK, *changes, "steps=24", "validations=8"])
     Trainer(recipe, cases, cases, tmp_path, "cpu").run()
@@ -208,7 +210,7 @@ def test_muon_slows_only_the_wide_layers():
     layers = [torch.nn.Parameter(torch.zeros(width, width)) for width in (4, 16)]
     for layer in layers:
         layer.grad = torch.eye(len(layer))
-    Muon(layers, torch.tensor(1.0), 0, narrow=4).step()
+    Muon([[layer] for layer in layers], torch.tensor(1.0), 0, narrow=4).step()
     assert [layer.detach().square().mean().sqrt().item() for layer in layers] == pytest.approx([0.2, 0.2 / 8], rel=0.35)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ctmar.networks.model import Model
 from training.fitting.recipe import Optimiser
+from training.fitting.soap import Soap
 
 
 class Muon(torch.optim.Optimizer):
@@ -18,12 +19,9 @@ class Muon(torch.optim.Optimizer):
     torch's own takes no convolutions and handles one matrix at a time; here those of one shape are a batch.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], rate: Tensor, weight_decay: float, narrow: int = 0) -> None:
+    def __init__(self, groups: list[list[nn.Parameter]], rate: Tensor, weight_decay: float, narrow: int = 0) -> None:
         self.narrow = narrow
-        by_shape = defaultdict(list)
-        for parameter in parameters:
-            by_shape[parameter.shape].append(parameter)
-        super().__init__([{"params": group} for group in by_shape.values()], {"lr": rate, "weight_decay": weight_decay})
+        super().__init__([{"params": group} for group in groups], {"lr": rate, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -61,7 +59,7 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
 
 def build_optimisers(model: Model, settings: Optimiser, rate: Tensor) -> list[torch.optim.Optimizer]:
     matrices = []
-    if settings.name == "muon":
+    if settings.name != "adamw":
         layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d | nn.ConvTranspose2d)]
         matrices = [
             layer.weight for layer in layers if layer is not model.network.head and min(layer.weight.shape[:2]) >= 4
@@ -73,4 +71,10 @@ def build_optimisers(model: Model, settings: Optimiser, rate: Tensor) -> list[to
     adam = torch.optim.AdamW(others, rate, settings.betas, weight_decay=decay, fused=on_gpu, capturable=on_gpu)
     if not matrices:
         return [adam]
-    return [adam, Muon(matrices, rate, settings.weight_decay, settings.narrow)]  # type: ignore[arg-type]
+    by_shape = defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
+    groups: list = list(by_shape.values())
+    if settings.name == "soap":
+        return [adam, Soap(groups, rate, settings.weight_decay)]
+    return [adam, Muon(groups, rate, settings.weight_decay, settings.narrow)]

@@ -51,7 +51,7 @@ class Optimiser:
             raise ValueError("optimiser.rate, stages and half_period must be above 0")
         if not all(_is_number(beta) and 0 <= beta < 1 for beta in self.betas):
             raise ValueError("optimiser.betas must lie from 0 to under 1")
-        _require("optimiser.name", self.name, "muon", "adamw")
+        _require("optimiser.name", self.name, "muon", "soap", "adamw")
         _require("optimiser.schedule", self.schedule, "linear", "halving", "cosine")
 
     def rate_at(self, done: float, step: int = 0) -> float:

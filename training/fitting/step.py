@@ -15,6 +15,7 @@ from training.data.pool import DRAW_SIZE, CasePool
 from training.fitting.losses import total_loss
 from training.fitting.optimisers import build_optimisers
 from training.fitting.recipe import Recipe
+from training.fitting.soap import Soap
 from training.fitting.team import Team
 
 _STEPS_BEFORE_CAPTURE = 3
@@ -66,6 +67,13 @@ class Step:
         self.draws.copy_(draws, non_blocking=True)
         self.rate.fill_(rate)
         self.taken += 1
+        loss = self._launch()
+        for optimiser in self.optimisers:
+            if isinstance(optimiser, Soap):
+                optimiser.realign()
+        return loss
+
+    def _launch(self) -> Tensor:
         if not self.compiled:
             return self._run()
         if self.taken <= _STEPS_BEFORE_CAPTURE:
