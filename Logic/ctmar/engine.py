@@ -160,6 +160,7 @@ class Engine:
             size = torch.maximum(size.clamp(0, 1), trace) * (weight > 0)
             maps = [change, size]
             if doubt is not None:
+                doubt = artifact_size(doubt, implant)  # Smoothed, it ranks the wrong places better.
                 maps.append((doubt * weight + _UNFORESEEN_SHARE * removed * (weight > 0)) * (1 - implant))
             outputs = torch.cat(maps, 1).cpu().numpy()
             if np.isfinite(outputs).all():
