@@ -12,8 +12,8 @@ from ctmar.commands.demo import error_hu
 from ctmar.phantom import make_phantom
 
 LIMITS = {
-    "graphmar": {"error": 20.2, "nearby": 88, "outline": 5.6, "attention": 6.2, "uncertainty": 4, "understated": 8.3},
-    "marmamba": {"error": 22.8, "nearby": 97, "attention": 6.6, "uncertainty": 5.6, "understated": 3.4},
+    "graphmar": {"error": 19, "nearby": 81, "outline": 5.6, "attention": 6.2, "uncertainty": 4, "understated": 5.5},
+    "marmamba": {"error": 22.8, "nearby": 96, "attention": 6.6, "uncertainty": 5.4, "understated": 3.1},
     "nmar": {"error": 47.2},
 }
 
