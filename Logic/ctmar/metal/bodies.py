@@ -58,7 +58,8 @@ def suspects(seen: dict[int, list[Sighting]], linked: bool = True) -> dict[int, 
 
 def _in_weak_bodies(totals: np.ndarray, links: np.ndarray) -> np.ndarray:
     areas, evidence, slices = totals
-    graph = sparse.coo_array((np.ones(links.shape[1]), links), shape=(len(areas), len(areas)))
+    # Not a sparse array: SciPy 1.11.1 finds no components in one with 64-bit indices.
+    graph = sparse.coo_matrix((np.ones(links.shape[1]), links), shape=(len(areas), len(areas)))
     bodies = sparse.csgraph.connected_components(graph, directed=False)[1]
     lengths = np.bincount(np.unique(np.stack([bodies, slices.astype(int)]), axis=1)[0])
     weak = 2 * np.bincount(bodies, areas * (evidence < _LEAST_EVIDENCE * areas)) > np.bincount(bodies, areas)

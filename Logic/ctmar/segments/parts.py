@@ -53,7 +53,8 @@ def _runs(mask: np.ndarray, touching: Touching, inverse: bool = False) -> _Runs:
         others = np.arange(counts.sum()) + (first + counts - counts.cumsum()).repeat(counts)
         links.append((np.arange(len(starts)).repeat(counts), others))
     one, other = np.hstack(links)
-    graph = sparse.csr_array((np.ones(len(one), bool), (one, other)), shape=(len(starts),) * 2)
+    # Not a sparse array: SciPy 1.11.1 finds no components in one with 64-bit indices.
+    graph = sparse.csr_matrix((np.ones(len(one), bool), (one, other)), shape=(len(starts),) * 2)
     return _Runs(starts, stops - starts, sparse.csgraph.connected_components(graph, directed=False)[1], padded.shape)
 
 
