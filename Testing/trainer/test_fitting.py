@@ -64,7 +64,12 @@ def test_muon_evens_out_singular_values():
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [("graphmar", TINY_UNET), ("marmamba", ["optimiser.name=soap", "optimiser.rate=1e-3"])]
+    ("name", "changes"),
+    [
+        ("graphmar", TINY_UNET),
+        ("marmamba", ["optimiser.rate=1e-3"]),
+        ("marmamba", ["optimiser.name=soap", "optimiser.rate=1e-3"]),
+    ],
 )
 def test_training_lowers_the_loss_and_exports_usable_weights(cases, tmp_path, name, changes):
     recipe = read_recipe(name, [*QUICK, *changes, "steps=24", "validations=8"])

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import ndimage, sparse
+from scipy import ndimage
 
+from ctmar.components import components
 from ctmar.metal.outline import Sighting
 from ctmar.volume.field import Box
 
@@ -38,7 +39,9 @@ def suspects(seen: dict[int, list[Sighting]], linked: bool = True) -> dict[int, 
     totals, links, count = [np.zeros((3, 0))], [np.zeros((2, 0), int)], 0
     before: list[tuple[Box, np.ndarray, int]] = []
     for index in sorted(seen):
-        before, here, numbers[index] = before if linked and index - 1 in seen else [], [], []
+        if not linked or index - 1 not in seen:
+            before = []
+        here, numbers[index] = [], []
         for sighting in seen[index]:
             labels = objects_in(sighting)
             objects, evidence = labels[labels > 0] - 1, sighting.evidence[labels > 0]
@@ -58,9 +61,7 @@ def suspects(seen: dict[int, list[Sighting]], linked: bool = True) -> dict[int, 
 
 def _in_weak_bodies(totals: np.ndarray, links: np.ndarray) -> np.ndarray:
     areas, evidence, slices = totals
-    # Not a sparse array: SciPy 1.11.1 finds no components in one with 64-bit indices.
-    graph = sparse.coo_matrix((np.ones(links.shape[1]), links), shape=(len(areas), len(areas)))
-    bodies = sparse.csgraph.connected_components(graph, directed=False)[1]
+    bodies = components(links, len(areas))
     lengths = np.bincount(np.unique(np.stack([bodies, slices.astype(int)]), axis=1)[0])
     weak = 2 * np.bincount(bodies, areas * (evidence < _LEAST_EVIDENCE * areas)) > np.bincount(bodies, areas)
     return (weak & (lengths >= _LEAST_SLICES))[bodies]

@@ -10,7 +10,8 @@ from enum import Enum
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
+
+from ctmar.components import components
 
 Where = tuple[np.ndarray, ...]
 
@@ -52,10 +53,7 @@ def _runs(mask: np.ndarray, touching: Touching, inverse: bool = False) -> _Runs:
         counts = np.searchsorted(starts, stops + shift + slack) - first
         others = np.arange(counts.sum()) + (first + counts - counts.cumsum()).repeat(counts)
         links.append((np.arange(len(starts)).repeat(counts), others))
-    one, other = np.hstack(links)
-    # Not a sparse array: SciPy 1.11.1 finds no components in one with 64-bit indices.
-    graph = sparse.csr_matrix((np.ones(len(one), bool), (one, other)), shape=(len(starts),) * 2)
-    return _Runs(starts, stops - starts, sparse.csgraph.connected_components(graph, directed=False)[1], padded.shape)
+    return _Runs(starts, stops - starts, components(np.hstack(links), len(starts)), padded.shape)
 
 
 def parts_of(mask: np.ndarray, touching: Touching) -> tuple[Where, np.ndarray]:
